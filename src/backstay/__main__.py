@@ -1,0 +1,6 @@
+"""`python -m backstay`."""
+
+from backstay.cli.main import run
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,39 @@
+"""The `backstay` command."""
+
+import sys
+
+import typer
+
+from backstay import __version__
+from backstay.records.problem import Problem
+
+app = typer.Typer(
+    help="Keep self-hosted LLM inference up.",
+    epilog="Example: backstay serve --replica http://127.0.0.1:8000",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"backstay {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    pass
+
+
+def run() -> None:
+    try:
+        app(prog_name="backstay")
+    except Problem as problem:
+        print(f"backstay: {problem}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,242 @@
+"""Every config key, with its type, default and meaning. Durations are in seconds here."""
+
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from backstay.config.values import (
+    Address,
+    Amount,
+    Bytes,
+    Count,
+    HeaderName,
+    Listen,
+    Name,
+    Seconds,
+    Secret,
+    Url,
+)
+
+EngineName = Literal["vllm", "sglang", "llamacpp", "ollama", "openai"]
+Priority = Literal["high", "normal", "low"]
+TenantLimit = Literal["models", "rate", "tokens_per_minute", "concurrency"]
+LaneLimit = Literal["max_input_tokens", "concurrency", "timeout"]
+GlobalLimit = Literal[
+    "max_input_tokens",
+    "max_output_tokens",
+    "max_batch_tokens",
+    "request_timeout",
+    "global_concurrency",
+    "per_user_concurrency",
+    "per_user_rate",
+    "per_session_turns",
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class Admin(Section):
+    listen: Listen = Address("127.0.0.1", 8081)
+    """The admin port's address."""
+    token: Secret | None = Field(default=None, repr=False)
+    """Guards the admin port. If absent, `serve` makes one in the state folder."""
+    allow_unauthenticated: bool = False
+    """Let anyone who reaches a non-loopback admin address read it without the token."""
+
+
+class ServerTls(Section):
+    cert: Path
+    """PEM certificate chain."""
+    key: Path
+    """PEM private key, unencrypted."""
+
+
+class Cors(Section):
+    origins: list[Name] = []
+    """Web origins that may call the gateway, such as `https://app.example`, or `*`."""
+    max_age: Seconds = 600
+    """How long a browser may remember a preflight."""
+
+
+class Headers(Section):
+    user: HeaderName = "x-backstay-user"
+    """The header that names the user. The body's `user` is read if it is absent."""
+    session: HeaderName = "x-backstay-session"
+    """The header that names the conversation."""
+
+
+class ReplicaTls(Section):
+    ca: Path | None = None
+    """PEM bundle to trust in place of the system's."""
+    cert: Path | None = None
+    """PEM client certificate, for mutual TLS."""
+    key: Path | None = None
+    """The client certificate's key, if it is in a file of its own."""
+    verify: bool = True
+    """Check the replica's certificate and name."""
+
+
+class Replica(Section):
+    url: Url
+    """The engine's base URL. A trailing `/` or `/v1` is fine."""
+    name: Name | None = None
+    """Shown in status, metrics and `x-backstay-replica`. By default the URL less its scheme."""
+    engine: EngineName | None = None
+    """Detected if absent."""
+    api_key: Secret | None = Field(default=None, repr=False)
+    """Sent to this replica as a bearer token."""
+    tls: ReplicaTls = ReplicaTls()
+    models: list[Name] | None = None
+    """Serve only these, and expect them while the replica is down. Discovered if absent."""
+    context_tokens: Count | None = None
+    """The context length. Discovered if absent."""
+    max_concurrency: Count | None = None
+    """Requests at once. Reported by the engine or learned if absent."""
+    max_batch_tokens: Count | None = None
+    """Tokens in flight, in place of `limits.max_batch_tokens`."""
+    pool: Name = "default"
+    """The pool that lanes choose it by."""
+    version: Name | None = None
+    """The model's version, shown in status."""
+    node: Name | None = None
+    """Its machine, shown in status."""
+    zone: Name | None = None
+    """Its site, shown in status."""
+    region: Name | None = None
+    """Its region, shown in status."""
+
+    @property
+    def label(self) -> str:
+        parts = urlsplit(self.url)
+        return self.name or parts.netloc + parts.path
+
+
+class Model(Section):
+    aliases: list[Name] = []
+    """Other names that callers may ask for."""
+    tokenizer: str | None = None
+    """A folder or Hugging Face name with `tokenizer.json`. If absent the engine counts."""
+    image_tokens: Count = 1024
+    """What one picture, sound or file in a prompt counts as."""
+
+
+class Rate(Section):
+    per_second: Amount
+    """Requests a second."""
+    burst: Count | None = None
+    """The bucket's capacity. By default one second's worth, and at least 1."""
+
+
+class Tenant(Section):
+    keys: list[Secret] = Field(min_length=1, repr=False)
+    """API keys, plain or as `sha256:HEX`."""
+    models: list[Name] | None = None
+    """The models and aliases that it may use. All, if absent."""
+    priority: Priority = "normal"
+    """Its place in a lane's queue."""
+    rate: Rate | None = None
+    tokens_per_minute: Count | None = None
+    """Input and output tokens together."""
+    concurrency: Count | None = None
+    """Requests queued or running."""
+    observe: list[TenantLimit] | bool = False
+    """Limits of this tenant to count but not enforce, or `true` for all."""
+
+
+class Limits(Section):
+    max_input_tokens: Count | None = None
+    """A longer prompt gets 413. The context length always applies."""
+    max_output_tokens: Count | None = None
+    """Clamps `max_tokens`, and the reply says so in a header."""
+    max_batch_tokens: Count | None = None
+    """Tokens in flight on one replica. Its KV memory always applies."""
+    request_timeout: Seconds = 7200
+    """From arrival to the last token."""
+    global_concurrency: Count | None = None
+    """Requests running on all replicas. The rest wait in their lanes."""
+    per_user_concurrency: Count | None = None
+    """One user's requests, queued or running."""
+    per_user_rate: Rate | None = None
+    per_session_turns: Count | None = None
+    """Requests in one conversation."""
+    observe: list[GlobalLimit] | bool = False
+    """Limits above to count but not enforce, or `true` for all."""
+    max_body_size: Bytes = 32 * 2**20
+    """One request's body."""
+    body_memory: Bytes = 512 * 2**20
+    """All request bodies held at once."""
+    max_connections: Count = 16384
+    """Callers' open connections."""
+    upload_timeout: Seconds = 10
+    """The longest pause while a request arrives."""
+    idle_timeout: Seconds = 75
+    """How long a caller's connection stays open between requests."""
+    slow_reader_timeout: Seconds = 60
+    """How long a caller may read nothing of a waiting answer."""
+
+
+class Lane(Section):
+    name: Name
+    """Shown in status, metrics and errors."""
+    max_input_tokens: Count | None = None
+    """The longest prompt that it takes. One lane may leave it out, and takes the rest."""
+    concurrency: Count | None = None
+    """Its requests running at once."""
+    queue: int = Field(default=256, ge=0)
+    """Its requests waiting."""
+    timeout: Seconds | None = None
+    """From arrival to the last token."""
+    pool: Name | None = None
+    """Use only this pool's replicas. By default, those of every pool that no lane names."""
+    observe: list[LaneLimit] | bool = False
+    """Limits of this lane to count but not enforce, or `true` for all."""
+
+
+class Retry(Section):
+    attempts: Count = Field(default=3, le=10)
+    """Attempts for one request, the first included."""
+    budget: float = Field(default=0.2, ge=0, le=10)
+    """Retries allowed for each request served."""
+    min_per_second: float = Field(default=5, ge=0, allow_inf_nan=False)
+    """Retries allowed however little traffic there is."""
+
+
+class Breaker(Section):
+    threshold: Count = 5
+    """Consecutive failed requests that open a replica's breaker."""
+    cooldown: Seconds = 5
+    """The wait before one request probes it."""
+
+
+class Config(Section):
+    listen: Listen = Address("127.0.0.1", 8080)
+    """The gateway's address."""
+    allow_unauthenticated: bool = False
+    """Listen on a non-loopback address although no tenant has keys."""
+    allowed_hosts: list[Name] = []
+    """Host names, besides `localhost` and IP addresses, for a loopback port that needs no key."""
+    state: Path = Path("backstay-state")
+    """The folder for the journal, the admin token and the secret."""
+    poll_interval: Seconds = 1
+    """How often each replica is asked for its readiness and load."""
+    shutdown_grace: Seconds = 60
+    """How long a stop waits for open requests."""
+    priority_ageing: Seconds = 3
+    """Each such wait in a queue lifts a request by one priority."""
+    admin: Admin = Admin()
+    tls: ServerTls | None = None
+    cors: Cors = Cors()
+    headers: Headers = Headers()
+    replicas: list[Replica] = Field(min_length=1)
+    models: dict[Name, Model] = {}
+    tenants: dict[Name, Tenant] = {}
+    limits: Limits = Limits()
+    lanes: list[Lane] = []
+    retry: Retry = Retry()
+    breaker: Breaker = Breaker()

@@ -1,0 +1,1 @@
+"""What each engine says about itself, and how to ask it."""

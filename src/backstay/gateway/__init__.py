@@ -1,0 +1,1 @@
+"""The life of a request, on one event loop that does nothing slow."""

@@ -1,0 +1,1 @@
+"""The structs that cross a process or a package."""

@@ -1,0 +1,39 @@
+"""The record that each request leaves in the journal. It holds no prompt, answer or key.
+
+Both structs are stored by position, so a new field goes last and has a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from backstay.records.verdict import Verdict
+
+Outcome = Literal["good", "bad", "cancelled", "unauthenticated", "malformed"]
+
+
+class AttemptRecord(Struct, array_like=True, gc=False):
+    replica: str
+    verdict: Verdict
+
+
+class RequestRecord(Struct, array_like=True, gc=False):
+    """`tenant`, `model` and `lane` are names that the config or an engine gave, or empty."""
+
+    id: str
+    time_s: float  # arrival, in Unix time
+    api: str
+    tenant: str
+    model: str
+    lane: str
+    stream: bool
+    status: int  # what the caller was sent; 499 if the caller left before any
+    outcome: Outcome
+    reason: str  # an error code, or empty for a good request
+    queue_s: float
+    first_token_s: float | None  # streams only
+    duration_s: float
+    input_tokens: int
+    output_tokens: int
+    attempts: list[AttemptRecord]
+    observed: list[str]  # observe-only limits that would have acted on this request

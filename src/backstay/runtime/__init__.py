@@ -1,0 +1,1 @@
+"""Builds and supervises the processes, and runs the demo."""

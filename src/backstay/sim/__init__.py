@@ -1,0 +1,1 @@
+"""A simulated engine, and recorded workloads to send to any endpoint."""

@@ -1,0 +1,1 @@
+"""What Backstay keeps on disk."""

@@ -1,0 +1,1 @@
+"""Bytes to values: HTTP, server-sent events and the shapes of each API."""
