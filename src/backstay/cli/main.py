@@ -5,6 +5,7 @@ import sys
 import typer
 
 from backstay import __version__
+from backstay.cli import check
 from backstay.records.problem import Problem
 
 app = typer.Typer(
@@ -29,6 +30,9 @@ def _options(
     ),
 ) -> None:
     pass
+
+
+app.command(epilog=check.EXAMPLE)(check.check)
 
 
 def run() -> None:
