@@ -1,5 +1,6 @@
 """vLLM. Its metrics have one series for each data-parallel engine, and none for other ranks."""
 
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -23,6 +24,9 @@ _CHAT_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
+# A chat renames this key of a message, and /tokenize would drop its text. Quotes inside a JSON
+# string are escaped, so the pattern cannot match a prompt's own words.
+_OLD_REASONING_KEY = re.compile(rb'"reasoning_content"(?=\s*:\s*")')
 
 
 async def describe(fetch: Fetch) -> Description:
@@ -54,6 +58,8 @@ async def count_chat(fetch: Fetch, model: str, fields: Mapping[str, Raw]) -> int
     except (ValueError, RecursionError):
         return None
     body: dict[str, object] = {"model": model, **pick(fields, _CHAT_FIELDS)}
+    if "messages" in fields:
+        body["messages"] = Raw(_OLD_REASONING_KEY.sub(b'"reasoning"', fields["messages"]))
     if variables:
         body["chat_template_kwargs"] = variables
     return await count_tokens(fetch, "/tokenize", body)
