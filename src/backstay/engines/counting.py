@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from backstay.engines.dialect import Fetch
+from backstay.engines.replies import reading
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ async def count_tokens(fetch: Fetch, path: str, body: Mapping[str, object]) -> i
     if tokenized is None:
         return None
     if tokenized.count is not None:
-        return tokenized.count if tokenized.count >= 0 else None
+        return None if reading(tokenized.count) is None else tokenized.count
     ids = bytes(tokenized.tokens)
     marks = ids.translate(None, b"0123456789 \t\r\n")
     if marks.replace(b",", b"") != b"[]":
