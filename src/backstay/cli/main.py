@@ -5,7 +5,7 @@ import sys
 import typer
 
 from backstay import __version__
-from backstay.cli import check
+from backstay.cli import check, replay, sim
 from backstay.records.problem import Problem
 
 app = typer.Typer(
@@ -33,6 +33,8 @@ def _options(
 
 
 app.command(epilog=check.EXAMPLE)(check.check)
+app.command(epilog=replay.EXAMPLE)(replay.replay)
+app.command(epilog=sim.EXAMPLE)(sim.sim)
 
 
 def run() -> None:

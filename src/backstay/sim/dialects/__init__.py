@@ -1,0 +1,1 @@
+"""Where the engines differ: their own routes, errors and habits."""
