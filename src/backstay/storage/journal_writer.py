@@ -1,0 +1,164 @@
+"""Appends request records to the journal, without ever making the event loop wait for a disk."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import threading
+from pathlib import Path
+
+import msgspec
+
+from backstay.records.request import RequestRecord
+from backstay.storage import segments
+
+BATCH_S = 0.2
+FRAME_RECORDS = 2048
+BACKLOG_BYTES = 16 * 2**20
+SEGMENT_BYTES = 8 * 2**20
+TOTAL_BYTES = 256 * 2**20
+MAX_SEGMENTS = 1024
+
+_log = logging.getLogger("backstay.journal")
+
+
+class SegmentFiles:
+    """The blocking half: puts frames into segments, and removes the oldest segments."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        first: int = 0,
+        segment_bytes: int = SEGMENT_BYTES,
+        total_bytes: int = TOTAL_BYTES,
+    ) -> None:
+        self.folder = folder
+        self._number = first - 1
+        self._segment_bytes = segment_bytes
+        self._total_bytes = total_bytes
+        self._fd: int | None = None
+        self._size = 0
+
+    def write(self, frame: bytes) -> None:
+        # A deleted file still takes writes, which nobody would ever read.
+        if self._size + len(frame) > self._segment_bytes or not os.path.exists(self._path):
+            self.close()
+        if self._fd is None:
+            self._fd = self._begin()
+            frame = segments.HEADER.pack(segments.MAGIC, segments.VERSION) + frame
+        try:
+            rest = memoryview(frame)
+            while rest:
+                rest = rest[os.write(self._fd, rest) :]
+        except OSError:
+            # Nothing may follow a torn frame, and a full disk must not collect empty files.
+            if not self._size:
+                with contextlib.suppress(OSError):
+                    self._path.unlink()
+            self.close()
+            raise
+        self._size += len(frame)
+
+    def close(self) -> None:
+        fd, self._fd, self._size = self._fd, None, 0
+        if fd is not None:
+            with contextlib.suppress(OSError), open(fd, "wb", buffering=0):
+                os.fsync(fd)
+
+    @property
+    def _path(self) -> Path:
+        return segments.path_of(self.folder, self._number)
+
+    def _begin(self) -> int:
+        # Not its parents: a state folder made here would have no lock and no version.
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._make_room()
+        self._number = max(self._number + 1, segments.next_number(self.folder))
+        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+    def _make_room(self) -> None:
+        used = self._segment_bytes
+        for count, number in enumerate(reversed(segments.numbers(self.folder)), start=2):
+            path = segments.path_of(self.folder, number)
+            with contextlib.suppress(FileNotFoundError):
+                used += path.stat().st_size
+                if used > self._total_bytes or count > MAX_SEGMENTS:
+                    path.unlink()
+
+
+class JournalWriter:
+    """The loop's half: gathers records into frames, and hands them to a thread."""
+
+    def __init__(self, files: SegmentFiles, *, backlog_bytes: int = BACKLOG_BYTES) -> None:
+        self._files = files
+        self._backlog_bytes = backlog_bytes
+        self._loop = asyncio.get_running_loop()
+        self._batch: list[RequestRecord] = []
+        self._frames: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
+        self.fault = ""  # why the last write failed, until one succeeds
+        # Each counter has one writer, so none needs a lock. These are the loop's:
+        self._queued_bytes = self._dropped = 0
+        # and these are the thread's:
+        self._settled_bytes = self._failed = 0
+        self._thread = threading.Thread(target=self._write_frames, name="journal", daemon=True)
+        self._thread.start()
+
+    @property
+    def lost(self) -> int:
+        return self._dropped + self._failed
+
+    def append(self, record: RequestRecord) -> None:
+        if not self._batch:
+            self._loop.call_later(BATCH_S, self.flush)
+        self._batch.append(record)
+
+    def flush(self) -> None:
+        batch, self._batch = self._batch, []
+        for start in range(0, len(batch), FRAME_RECORDS):
+            self._enqueue(batch[start : start + FRAME_RECORDS])
+
+    def close(self, timeout_s: float) -> bool:
+        """Write what is left, and say whether the disk answered in time. This blocks."""
+        self.flush()
+        self._frames.put(None)
+        self._thread.join(timeout_s)
+        return not self._thread.is_alive()
+
+    def _enqueue(self, records: list[RequestRecord]) -> None:
+        try:
+            payload = msgspec.msgpack.encode(records)
+        except (UnicodeError, OverflowError):
+            payload = b""
+        if 0 < len(payload) <= segments.MAX_PAYLOAD_BYTES:
+            frame = segments.frame(payload)
+            if self._queued_bytes - self._settled_bytes + len(frame) > self._backlog_bytes:
+                self._dropped += len(records)
+            else:
+                self._queued_bytes += len(frame)
+                self._frames.put((frame, len(records)))
+        elif len(records) == 1:
+            self._dropped += 1
+        else:
+            # Halve it, so that a record which cannot be stored costs only itself.
+            self._enqueue(records[: len(records) // 2])
+            self._enqueue(records[len(records) // 2 :])
+
+    def _write_frames(self) -> None:
+        while (item := self._frames.get()) is not None:
+            frame, count = item
+            try:
+                self._files.write(frame)
+            except OSError as error:
+                self._failed += count
+                self._note(f"cannot write the journal in {self._files.folder}: {error.strerror}")
+            else:
+                self._note("")
+            self._settled_bytes += len(frame)
+        self._files.close()
+
+    def _note(self, fault: str) -> None:
+        if fault != self.fault:
+            _log.warning("%s", fault or "the journal takes records again")
+        self.fault = fault
