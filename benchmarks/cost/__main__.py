@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--runs", type=_from_1_to(100), help="interleaved runs (default: 5)")
     add("--only", type=_some_of(gateways.LAUNCHES), help=f"of {','.join(gateways.LAUNCHES)}")
     add("--scenarios", type=_some_of(SCENARIOS), help=f"of {','.join(SCENARIOS)}")
-    add("--window", type=_from_1_to(30), help="seconds measured in each scenario (default: 3)")
+    add("--window", type=_from_1_to(30), help="seconds measured in each scenario (default: 2)")
     add("--quick", action="store_true", help="one run with windows of 1 s")
     add("--json", action="store_true", help="print JSON, with every run's readings")
     add("--save-json", type=Path, metavar="FILE", help="write that JSON to a file as well")
@@ -80,7 +80,7 @@ def main() -> int:
     core = processes.claim_cores()
     machine = this_machine(pinned=core is not None)
     count = args.runs or (1 if args.quick else 5)
-    window_s = args.window or (1 if args.quick else 3)
+    window_s = args.window or (1 if args.quick else 2)
     runs = uvloop.run(run_all(programs, args.scenarios or list(SCENARIOS), count, window_s, core))
 
     report = Report(machine, versions, missing, window_s, summarise(runs), runs)

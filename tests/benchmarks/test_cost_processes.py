@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.cost import processes
 from benchmarks.cost.measurement import Measurement
+from benchmarks.cost.startup import gateway_child
 
 WORK = """
 import threading, time
@@ -65,3 +66,16 @@ def test_a_child_in_a_session_of_its_own_is_ended_and_then_reads_as_a_fault(tmp_
     result = Measurement()
     result.read({"child": child}, processes.cpu_s)
     assert result.faults == ["the process of child ended"]
+
+
+def test_the_gateway_child_is_told_from_a_sibling_with_the_word_in_a_path(tmp_path):
+    log = tmp_path / "log"
+    script = f"""
+import subprocess, sys
+for role in ("control", "gateway"):
+    subprocess.Popen([sys.executable, "-c", {WAIT!r}, "/srv/gateway", role])
+import time; time.sleep(60)
+"""
+    with processes.spawn([sys.executable, "-c", script], {}, log, None) as root:
+        until(lambda: log.read_text().count("ready") == 2)
+        assert gateway_child(root).cmdline()[-1] == "gateway"
