@@ -1,0 +1,140 @@
+"""The admin port's routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client.exposition import choose_encoder
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from backstay import __version__
+from backstay.config.schema import Config
+from backstay.console.follower import Follower
+from backstay.console.guard import Refusal, refusal
+from backstay.console.metrics import Scrape
+from backstay.console.report import StatusReport, why_not_ready
+from backstay.records.status import GatewayStatus
+
+_INDEX = f"""Backstay {__version__}, admin port
+
+/api/status        replicas, lanes, tenants and totals
+/metrics           Prometheus metrics
+/healthz           whether the control process is alive
+/api/openapi.json  these routes and their schemas
+"""
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetail
+
+
+class Health(msgspec.Struct):
+    status: str
+
+
+def admin_app(
+    config: Config,
+    follower: Follower,
+    *,
+    ask_gateway: Callable[[], Awaitable[GatewayStatus | None]],
+    started_s: float,
+    warnings: list[str],
+) -> ASGIApp:
+    app = FastAPI(
+        title="Backstay admin",
+        version=__version__,
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # these two pages would load scripts from the internet
+        redoc_url=None,
+        responses={
+            401: _documented(ErrorReply, "The admin token is needed."),
+            403: _documented(ErrorReply, "The Host or Origin is not allowed."),
+        },
+    )
+
+    @app.get("/", response_class=PlainTextResponse)
+    async def index() -> str:
+        """The routes of this port."""
+        return _INDEX
+
+    @app.get("/healthz", responses={200: _documented(Health, "The control process is alive.")})
+    async def healthz() -> Response:
+        """Whether the control process is alive. The gateway has its own `/healthz`."""
+        return _json(Health("ok"))
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics(request: Request) -> Response:
+        """Prometheus metrics."""
+        tally, gateway = await asyncio.gather(follower.tally(), ask_gateway())
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(Scrape(tally, gateway, follower.damaged)), media_type=content_type)
+
+    @app.get("/api/status", responses={200: _documented(StatusReport, "Ready or not.")})
+    async def status() -> Response:
+        """The gateway's state as of this request, and totals since `serve` started."""
+        tally, gateway = await asyncio.gather(follower.tally(), ask_gateway())
+        notes = [*(gateway.warnings if gateway else []), *warnings]
+        if gateway and gateway.records_lost:
+            notes.append(f"records lost: {gateway.records_lost}; totals and metrics lack them")
+        if follower.damaged:
+            notes.append(f"torn or corrupt parts of the journal skipped: {follower.damaged}")
+        if tally is None:
+            notes.append(follower.fault or "the journal is still being read")
+        reason = why_not_ready(gateway)
+        report = StatusReport(
+            version=__version__,
+            started_s=started_s,
+            ready=not reason,
+            reason=reason,
+            gateway=gateway,
+            totals=tally.totals() if tally else None,
+            warnings=list(dict.fromkeys(notes)),
+        )
+        return _json(report)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}. GET / lists the routes."
+        return _error(Refusal(error.status_code, "invalid_request", message), error.headers)
+
+    # FastAPI describes only Pydantic models, so msgspec describes its own structs.
+    _, schemas = msgspec.json.schema_components(
+        [StatusReport, Health, ErrorReply], ref_template="#/components/schemas/{name}"
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        refused = refusal(config, scope["method"], Headers(scope=scope))
+        challenge = {"www-authenticate": "Bearer"} if refused and refused.status == 401 else None
+        await (_error(refused, challenge) if refused else app)(scope, receive, send)
+
+    return guarded
+
+
+def _documented(struct: type[msgspec.Struct], description: str) -> dict[str, Any]:
+    schema = {"$ref": f"#/components/schemas/{struct.__name__}"}
+    return {"description": description, "content": {JSONResponse.media_type: {"schema": schema}}}
+
+
+def _json(value: msgspec.Struct, status: int = 200) -> Response:
+    headers = {"cache-control": "no-store"}
+    return Response(msgspec.json.encode(value), status, headers, JSONResponse.media_type)
+
+
+def _error(refused: Refusal, headers: Mapping[str, str] | None) -> Response:
+    detail = ErrorDetail(refused.message, "invalid_request_error", None, refused.code)
+    response = _json(ErrorReply(detail), refused.status)
+    response.headers.update(headers or {})
+    return response
