@@ -5,7 +5,7 @@ import sys
 import typer
 
 from backstay import __version__
-from backstay.cli import check, replay, sim
+from backstay.cli import check, demo, replay, serve, sim, status
 from backstay.records.problem import Problem
 
 app = typer.Typer(
@@ -32,6 +32,9 @@ def _options(
     pass
 
 
+app.command(epilog=demo.EXAMPLE)(demo.demo)
+app.command(epilog=serve.EXAMPLE)(serve.serve)
+app.command(epilog=status.EXAMPLE)(status.status)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)
 app.command(epilog=sim.EXAMPLE)(sim.sim)

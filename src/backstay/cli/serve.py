@@ -1,0 +1,45 @@
+"""`backstay serve`: run the gateway and its control process."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+EXAMPLE = "Example: backstay serve --replica http://127.0.0.1:8000 --replica http://127.0.0.1:8001"
+
+
+def serve(
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="The config, or - for standard input."),
+    ] = None,
+    replica: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="An engine, besides the config's. May be repeated."),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="H:P", help="The gateway's address.", show_default="127.0.0.1:8080"),
+    ] = None,
+    admin: Annotated[
+        str | None,
+        typer.Option(metavar="H:P", help="The admin address.", show_default="127.0.0.1:8081"),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", readable=False, help="The state folder.", show_default="backstay-state"
+        ),
+    ] = None,
+) -> None:
+    """Run the gateway and its control process. Ctrl-C lets open requests finish, then stops."""
+    from backstay.config.load import load_config
+    from backstay.config.schema import Config
+    from backstay.runtime import supervisor
+
+    def announce(running: Config) -> None:
+        scheme = "https" if running.tls else "http"
+        typer.echo(f"gateway  {scheme}://{running.listen}\nadmin    http://{running.admin.listen}")
+
+    loaded = load_config(config, replicas=replica or (), listen=listen, admin=admin, state=state)
+    supervisor.serve(loaded, announce)

@@ -1,0 +1,172 @@
+"""`backstay status`: show the state of a running Backstay."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from backstay.console.report import StatusReport, Totals
+    from backstay.records.status import GatewayStatus
+
+EXAMPLE = "Example: backstay status --admin 127.0.0.1:8081"
+
+
+def status(
+    admin: Annotated[
+        str | None,
+        typer.Option(
+            metavar="H:P",
+            help="The admin address.",
+            show_default="the state folder's, else 127.0.0.1:8081",
+        ),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            readable=False,
+            help="The state folder. BACKSTAY_ADMIN_TOKEN overrides its token.",
+            show_default="backstay-state",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show replicas, lanes, tenants and totals. Exits 1 if the gateway cannot serve."""
+    import msgspec
+
+    from backstay.runtime.admin_client import NoAnswer, fetch_status
+
+    try:
+        report = fetch_status(admin, state)
+    except NoAnswer as silence:
+        if as_json:
+            typer.echo(msgspec.json.encode({"ready": False, "reason": str(silence)}))
+        typer.echo(f"backstay: {silence}", err=True)
+        raise typer.Exit(1) from None
+    if as_json:
+        typer.echo(msgspec.json.format(msgspec.json.encode(report)))
+    else:
+        show(Console(), report)
+    if not report.ready:
+        raise typer.Exit(1)
+
+
+def show(console: Console, report: "StatusReport") -> None:
+    uptime = timedelta(seconds=max(0, int(time.time() - report.started_s)))
+    verdict = (
+        _text("ready", "green") if report.ready else _text(f"NOT READY: {report.reason}", "red")
+    )
+    console.print(_text(f"Backstay {report.version}, up {uptime}: ") + verdict)
+    if report.gateway:
+        _replicas(console, report.gateway)
+        _lanes(console, report.gateway)
+        _tenants(console, report.gateway, report.totals)
+    if report.totals:
+        _totals(console, report.totals)
+    if report.warnings:
+        console.print()
+    for warning in report.warnings:
+        console.print(_text("warning: ", "yellow") + _text(warning))
+
+
+def _replicas(console: Console, gateway: "GatewayStatus") -> None:
+    rows = [
+        (
+            replica.name,
+            replica.engine,
+            replica.state + ("" if replica.breaker == "closed" else f", breaker {replica.breaker}"),
+            _of(replica.requests_in_flight, replica.max_concurrency),
+            _of(replica.tokens_in_flight, replica.max_batch_tokens),
+            replica.load.waiting,
+            None if replica.load.kv_use is None else f"{replica.load.kv_use:.0%}",
+        )
+        for replica in gateway.replicas
+    ]
+    _table(console, ["Replica", "Engine", "State"], ["Requests", "Tokens", "Waiting", "KV"], rows)
+    for replica in gateway.replicas:
+        if replica.reason:
+            console.print(_text(f"{replica.name} is {replica.state}: {replica.reason}", "yellow"))
+    served: dict[str, list[bool]] = {}
+    for replica in gateway.replicas:
+        for model in replica.models:
+            usable = replica.state == "ready" and replica.breaker != "open"
+            served.setdefault(model.name, []).append(usable)
+    models = [(name, _of(sum(ready), len(ready))) for name, ready in served.items()]
+    _table(console, ["Model"], ["Replicas ready"], models)
+
+
+def _lanes(console: Console, gateway: "GatewayStatus") -> None:
+    rows = [
+        (
+            lane.name,
+            lane.max_input_tokens or "any",
+            _of(lane.running, lane.concurrency),
+            _of(lane.queued, lane.queue),
+        )
+        for lane in gateway.lanes
+    ]
+    _table(console, ["Lane"], ["Longest prompt", "Running", "Queued"], rows)
+
+
+def _tenants(console: Console, gateway: "GatewayStatus", totals: "Totals | None") -> None:
+    rows = [
+        (
+            tenant.name,
+            tenant.priority,
+            tenant.requests_in_flight,
+            tenant.users_in_flight,
+            totals.by_tenant.get(tenant.name, 0) if totals else None,
+        )
+        for tenant in gateway.tenants
+    ]
+    _table(console, ["Tenant", "Priority"], ["In flight", "Users", "Ended"], rows)
+
+
+def _totals(console: Console, totals: "Totals") -> None:
+    _table(console, ["Outcome"], ["Requests"], list(totals.by_outcome.items()))
+    _table(console, ["Reason"], ["Requests"], list(totals.by_reason.items()))
+    console.print(
+        f"\nSince the start: requests {totals.requests:,}, "
+        f"input tokens {totals.input_tokens:,}, output tokens {totals.output_tokens:,}",
+        highlight=False,
+    )
+
+
+def _table(
+    console: Console, words: list[str], numbers: list[str], rows: Sequence[Iterable[object]]
+) -> None:
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False)
+    for title in words:
+        table.add_column(title, overflow="fold")
+    for title in numbers:
+        table.add_column(title, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(_text(_cell(value)) for value in row))
+    console.print()
+    console.print(table)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "?"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _of(used: int, limit: int | None) -> str:
+    return f"{used:,}" if limit is None else f"{used:,}/{limit:,}"
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Names and reasons come from configs and engines, so they are neither markup nor controls."""
+    from backstay.config.faults import printable
+
+    return Text(printable(words), style)

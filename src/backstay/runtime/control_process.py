@@ -1,0 +1,64 @@
+"""The control child: follows the journal, and serves the admin port."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import uvicorn
+
+from backstay.config.schema import Config
+from backstay.config.warnings import weak_settings
+from backstay.console.app import admin_app
+from backstay.console.follower import Follower
+from backstay.runtime import link
+from backstay.runtime.lifeline import Lifeline, adopt
+from backstay.storage.journal_reader import JournalReader
+from backstay.storage.state import StateFolder
+
+MAX_CONNECTIONS = 256
+STOP_S = 3
+
+
+class _Server(uvicorn.Server):
+    """Stops by the lifeline and not by signals, and has no timer to wake it while idle."""
+
+    def __init__(self, config: uvicorn.Config, lifeline: Lifeline) -> None:
+        super().__init__(config)
+        self._lifeline = lifeline
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def main_loop(self) -> None:
+        self._lifeline.report()
+        await self._lifeline.told_to_stop()
+
+
+async def run(lifeline: Lifeline) -> None:
+    handoff = lifeline.handoff
+    config = Config.model_validate_json(handoff.config_json)
+    reader = JournalReader(StateFolder(config.state).journal, first=handoff.first_segment)
+    follower = Follower(reader)
+    app = admin_app(
+        config,
+        follower,
+        ask_gateway=functools.partial(link.ask, adopt(handoff.link_fd)),
+        started_s=handoff.started_s,
+        warnings=weak_settings(config),
+    )
+    settings = uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        limit_concurrency=MAX_CONNECTIONS,
+        timeout_graceful_shutdown=STOP_S,
+    )
+    async with asyncio.TaskGroup() as tasks:
+        following = tasks.create_task(follower.run())
+        await _Server(settings, lifeline).serve([adopt(handoff.listener_fd)])
+        following.cancel()

@@ -1,0 +1,64 @@
+"""The gateway child: the gateway itself, its journal and its end of the link."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+
+from msgspec.structs import replace
+
+from backstay.config.schema import Config
+from backstay.gateway.service import Gateway
+from backstay.records.status import GatewayStatus
+from backstay.runtime import link
+from backstay.runtime.lifeline import Lifeline, adopt
+from backstay.storage.journal_writer import JournalWriter, SegmentFiles
+from backstay.storage.state import StateFolder
+
+FLUSH_S = 3.0
+# Requests free themselves by reference counts, so the collector has little to find.
+GC_THRESHOLDS = (50_000, 20, 20)
+
+_log = logging.getLogger("backstay.gateway")
+
+
+async def run(lifeline: Lifeline) -> None:
+    handoff = lifeline.handoff
+    config = Config.model_validate_json(handoff.config_json)
+    listener, link_end = adopt(handoff.listener_fd), adopt(handoff.link_fd)
+    _raise_descriptor_limit()
+    files = SegmentFiles(StateFolder(config.state).journal, first=handoff.first_segment)
+    journal = JournalWriter(files)
+    gateway = Gateway(config, secret=handoff.secret, record=journal.append)
+
+    def status() -> GatewayStatus:
+        now = gateway.status()
+        warnings = [*now.warnings, journal.fault] if journal.fault else now.warnings
+        return replace(now, records_lost=journal.lost, warnings=warnings)
+
+    async def hurry_when_told() -> None:
+        await lifeline.told_to_hurry()
+        gateway.hurry()
+
+    await gateway.start(listener)
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+    lifeline.report()
+
+    async with asyncio.TaskGroup() as tasks:
+        answering = tasks.create_task(link.answer(link_end, status))
+        await lifeline.told_to_stop()
+        hurrying = tasks.create_task(hurry_when_told())
+        await gateway.stop(config.shutdown_grace)
+        answering.cancel()
+        hurrying.cancel()
+    if not journal.close(FLUSH_S):
+        _log.warning("the disk did not take the journal's last records within %g s", FLUSH_S)
+
+
+def _raise_descriptor_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
