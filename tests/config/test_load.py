@@ -65,6 +65,10 @@ def test_short_forms_and_empty_sections_mean_what_they_seem_to(load):
     assert short == load("replicas:\n  - url:\thttp://h\t# a tab\n    name: null\n")
 
 
+def test_a_choice_may_be_in_any_letter_case(load):
+    assert load("replicas: [{url: 'http://h', engine: vLLM}]").replicas[0].engine == "vllm"
+
+
 def test_anchors_and_merge_keys_share_settings(load):
     config = load(
         "replicas:\n- &a {url: 'http://a', zone: z, node: n1}\n- &b {url: 'http://b', zone: y}\n"
@@ -111,6 +115,7 @@ def test_the_environment_fills_values_and_cannot_inject_yaml(load, monkeypatch):
         ('state: "\\ud800"', "2: state", "control character"),
         ('state: "\\UFFFFFFFF"', "1", "escape"),
         ("state: \x1b[0m", "2", "control character"),
+        ("```", "2", "code fence"),
         ("state: [a]", "2: state", "one value"),
         ("---\nlisten: 1", "2", "second YAML document"),
         ("limits: 5", "2: limits", "keys are wanted"),

@@ -111,6 +111,8 @@ def _syntax_fault(error: MarkedYAMLError, lines: list[str]) -> Fault:
         text = f"values nest more than {MAX_DEPTH} deep; check the brackets and indentation"
         return Fault((), text, noticed + 1)
     line = lines[min(noticed, len(lines) - 1)]
+    if line.lstrip().startswith("```"):
+        return Fault((), "this is a Markdown code fence; remove the line", noticed + 1)
     if any(quote in line for quote in CURLY_QUOTES):
         return Fault((), 'YAML does not know curly quotes; write straight ones (")', noticed + 1)
     if "flow" in said and line[: error.problem_mark.column + 1].endswith("${"):

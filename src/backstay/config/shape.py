@@ -8,7 +8,7 @@ schema, not the file, so it is only as deep as the schema is.
 import os
 import re
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -63,11 +63,13 @@ class Shaper:
             if get_origin(kind) is dict:
                 return self._named(node, get_args(kind)[1], place)
             if bool in kinds[1:] and isinstance(node, ScalarNode):
-                text = self._text(node, place)
-                return text.lower() if text.lower() in _SWITCHES else [text]
+                text = self._text(node, place).lower()
+                return text if text in _SWITCHES else [text]
             if get_origin(kind) is list:
                 return self._list(node, get_args(kind)[0], place)
             text = self._text(node, place)
+            if get_origin(kind) is Literal:
+                return text.lower()
             return absolute(text, self._folder) if kind is Path else text
         except _Unusable as error:
             self.faults.append(Fault(place, str(error)))
