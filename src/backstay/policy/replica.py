@@ -1,0 +1,56 @@
+"""What the gateway knows of one replica, and whether a request fits on it now."""
+
+from backstay.config.schema import Config
+from backstay.config.schema import Replica as ReplicaConfig
+from backstay.policy.breaker import Breaker
+from backstay.policy.capacity import Capacity
+from backstay.policy.limit import Limit
+from backstay.records.engine import ServedModel
+from backstay.records.status import ReplicaState
+
+
+class Replica:
+    def __init__(self, own: ReplicaConfig, config: Config) -> None:
+        limits = config.limits
+        self.name = own.label
+        self.pool = own.pool
+        self.state: ReplicaState = "unknown"
+        # Kept through an outage, so that its models are unavailable rather than unheard of.
+        self.models = {name: ServedModel(name, own.context_tokens) for name in own.models or ()}
+        self.batch_limit = Limit(
+            "max_batch_tokens", own.max_batch_tokens or limits.max_batch_tokens, limits.observe
+        )
+        self.capacity = Capacity(own.max_concurrency, self.batch_limit.enforced)
+        self.breaker = Breaker(config.breaker.threshold, config.breaker.cooldown)
+        self.short_room = 0  # tokens kept for one short request, if longer lanes come here too
+        self.slots = self.tokens = 0  # in flight
+        self.long_slots = self.long_tokens = 0  # the part of those that longer lanes hold
+        self.peak_slots = 0  # since the last reading of its load
+
+    def has_room(self, is_long: bool, slots: int, tokens: int) -> bool:
+        if not self.slots:
+            return True
+        capacity, room = self.capacity, self.short_room
+        if self.slots + slots > capacity.slots:
+            return False
+        fits = self.tokens + tokens <= capacity.tokens
+        if not room:
+            return fits
+        if not is_long:
+            # Its own room is there even after long answers have grown past the cap.
+            return fits or self.tokens - self.long_tokens + tokens <= room
+        if self.long_slots + slots >= capacity.slots:
+            return False
+        if not self.long_slots and self.tokens <= room and tokens > capacity.tokens - room:
+            return True  # too large to share, and steady short traffic never leaves it empty
+        return fits and self.long_tokens + tokens <= capacity.tokens - room
+
+    def hold(self, is_long: bool, slots: int, tokens: int) -> None:
+        """Negative amounts let go."""
+        self.slots += slots
+        self.tokens += tokens
+        if is_long:
+            self.long_slots += slots
+            self.long_tokens += tokens
+        if self.slots > self.peak_slots:
+            self.peak_slots = self.slots

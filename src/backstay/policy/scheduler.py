@@ -1,0 +1,195 @@
+"""Decides which waiting request runs next, and where.
+
+A ticket goes from `submit` to a replica, at once or through its lane's queue, and ends in
+`release`. Nothing here awaits or calls back: after any change, `dispatch` says who starts.
+"""
+
+from backstay.config.schema import Config
+from backstay.policy import routing
+from backstay.policy.catalog import Catalog
+from backstay.policy.fair_queue import Route
+from backstay.policy.lanes import Lane, Reservation, build_lanes
+from backstay.policy.limit import Limit
+from backstay.policy.replica import Replica
+from backstay.policy.ticket import Ticket
+from backstay.wire.refusal import Refusal
+
+
+class Scheduler:
+    def __init__(self, config: Config) -> None:
+        limits = config.limits
+        self.replicas = [Replica(own, config) for own in config.replicas]
+        self.lanes = build_lanes(config)
+        self.catalog = Catalog(config, self.replicas, self.lanes)
+        self.running = self.waiting = 0
+        self._concurrency = Limit("global_concurrency", limits.global_concurrency, limits.observe)
+        self._turn = 0
+        short, *longer = self.lanes
+        for replica in self.replicas:
+            if replica.pool in short.pools and any(replica.pool in lane.pools for lane in longer):
+                replica.short_room = int(short.size.value) + (limits.max_output_tokens or 0)
+
+    def submit(self, ticket: Ticket, now: float) -> Ticket | None:
+        """Start a ticket (it then has a replica) or queue it. Returns one shed to make room.
+
+        Raises Refusal.
+        """
+        lane = self.lanes[ticket.lane]
+        if not lane.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now):
+            return None
+        if not self.able(ticket, now):
+            raise unavailable(ticket.route[0])
+        shed = None
+        if lane.queue.size >= lane.queue_limit:
+            shed = lane.queue.victim(ticket)
+            if shed is None:
+                if self._is_open(ticket.lane) and self._start(ticket, lane, now):
+                    return None  # the queue is full of requests for other models
+                raise Refusal(
+                    "queue_full",
+                    f"The {lane.name!r} lane already has {lane.queue.size} requests waiting. "
+                    "Try again shortly.",
+                    retry_after_s=1,
+                )
+            self.release(shed)
+        lane.queue.push(ticket, now)
+        self.waiting += 1
+        return shed
+
+    def resubmit(self, ticket: Ticket, now: float) -> None:
+        """Put a released ticket at the head of its lane, for another attempt."""
+        self.lanes[ticket.lane].returning[ticket] = None
+        ticket.queued_s = now
+        self.waiting += 1
+
+    def grow(self, ticket: Ticket, tokens: int) -> None:
+        """A running request has produced more output."""
+        if ticket.replica is not None:
+            ticket.tokens += tokens
+            ticket.replica.hold(ticket.lane > 0, 0, tokens)
+
+    def release(self, ticket: Ticket, output_tokens: int = 0) -> None:
+        """Let go of whatever the ticket holds: a place in a queue, or room on a replica."""
+        lane, replica = self.lanes[ticket.lane], ticket.replica
+        if replica is not None:
+            replica.hold(ticket.lane > 0, -ticket.slots, -ticket.tokens)
+            ticket.replica = None
+            lane.running -= 1
+            self.running -= 1
+            if ticket.overtook:
+                reservation, tokens = ticket.overtook
+                reservation.spare_tokens += tokens
+                ticket.overtook = None
+            if lane.queue.size:
+                lane.queue.charge(ticket, output_tokens)
+        elif ticket in lane.returning:
+            del lane.returning[ticket]
+            self.waiting -= 1
+        elif (reservation := lane.reservations.get(ticket.route)) and reservation.ticket is ticket:
+            del lane.reservations[ticket.route]
+            self.waiting -= 1
+        elif lane.queue.remove(ticket):
+            self.waiting -= 1
+
+    def dispatch(self, now: float) -> list[Ticket]:
+        """Start every waiting ticket that now has room."""
+        started: list[Ticket] = []
+        # A flood of short requests must not shut a longer lane out, so one with nothing running
+        # starts one first. It still cannot take the short lane's room.
+        for index, lane in enumerate(self.lanes):
+            if index and not lane.running:
+                self._dispatch_lane(index, started, now, most=1)
+        for index in range(len(self.lanes)):
+            self._dispatch_lane(index, started, now, most=self.waiting)
+        return started
+
+    def stranded(self, now: float) -> list[Ticket]:
+        """Waiting tickets that no replica could serve, even with room."""
+        return [
+            ticket
+            for lane in self.lanes
+            for ticket in (
+                *lane.returning,
+                *(reservation.ticket for reservation in lane.reservations.values()),
+                *lane.queue,
+            )
+            if not self.able(ticket, now)
+        ]
+
+    def able(self, ticket: Ticket, now: float) -> list[Replica]:
+        return routing.able(self._candidates(ticket), ticket, now)
+
+    def _candidates(self, ticket: Ticket) -> list[Replica]:
+        model = self.catalog.models.get(ticket.route[0])
+        return model.by_lane[ticket.lane] if model and model.name == ticket.route[0] else []
+
+    def _is_open(self, index: int) -> bool:
+        lane, most = self.lanes[index], self._concurrency.enforced
+        if lane.running >= lane.concurrency.enforced or self.running >= most:
+            return False
+        long_running = self.running - self.lanes[0].running
+        return not index or not long_running or long_running + 1 < most
+
+    def _dispatch_lane(self, index: int, started: list[Ticket], now: float, most: int) -> None:
+        lane = self.lanes[index]
+        if not lane.waiting:
+            return
+        most += len(started)
+        for ticket in (*lane.returning, *(held.ticket for held in lane.reservations.values())):
+            if len(started) < most and self._is_open(index) and self._start(ticket, lane, now):
+                if lane.returning.pop(ticket, False) is False:
+                    del lane.reservations[ticket.route]
+                self.waiting -= 1
+                started.append(ticket)
+        blocked: set[Route] = set()
+        while len(started) < most and self._is_open(index):
+            head = lane.queue.head(blocked, now)
+            if head is None:
+                return
+            if self._start(head, lane, now):
+                lane.queue.serve(head)
+                self.waiting -= 1
+                started.append(head)
+            elif not self._reserve(head, lane, now):
+                blocked.add(head.route)
+
+    def _reserve(self, ticket: Ticket, lane: Lane, now: float) -> bool:
+        """Step a request that is too large for the room there is out of the others' way."""
+        if ticket.route in lane.reservations:
+            return False
+        open_to_small = [r for r in self.able(ticket, now) if r.has_room(ticket.lane > 0, 1, 1)]
+        if not open_to_small:
+            return False
+        replica = min(open_to_small, key=lambda replica: replica.tokens)
+        lane.reservations[ticket.route] = Reservation(ticket, replica)
+        lane.queue.serve(ticket)
+        return True
+
+    def _start(self, ticket: Ticket, lane: Lane, now: float) -> bool:
+        reservation = lane.reservations.get(ticket.route) if lane.reservations else None
+        if reservation and (reservation.ticket is ticket or ticket in lane.returning):
+            reservation = None
+        replica = routing.choose(self._candidates(ticket), ticket, reservation, self._turn, now)
+        if replica is None:
+            return False
+        if reservation and reservation.replica is replica:
+            reservation.spare_tokens -= ticket.tokens
+            ticket.overtook = reservation, ticket.tokens
+        shares = replica.slots > 0
+        ticket.replica = replica
+        replica.hold(ticket.lane > 0, ticket.slots, ticket.tokens)
+        replica.breaker.enter(ticket, ticket.caller)
+        self._turn += 1
+        lane.running += 1
+        self.running += 1
+        # These act only when they observe: an enforced one would have stopped the start.
+        lane.concurrency.refuses(lane.running, ticket.observed)
+        self._concurrency.refuses(self.running, ticket.observed)
+        if shares:
+            replica.batch_limit.refuses(replica.tokens, ticket.observed)
+        return True
+
+
+def unavailable(model: str) -> Refusal:
+    message = f"No replica can serve {model!r} now. Try again shortly."
+    return Refusal("unavailable", message, retry_after_s=1)

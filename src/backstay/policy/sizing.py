@@ -1,0 +1,106 @@
+"""What a prompt's size means: whether to count it exactly, refuse it, and which lane takes it."""
+
+import math
+
+from msgspec import Struct
+
+from backstay.config.schema import Limits
+from backstay.policy.catalog import Model
+from backstay.policy.lanes import Lane
+from backstay.policy.limit import Limit
+from backstay.wire.body import Body
+from backstay.wire.refusal import Refusal
+
+# Real counts are within this factor of the estimate, for all but text made to defeat it.
+_NEAR = 2
+
+
+class Size(Struct, gc=False):
+    tokens: int  # text and media
+    surely: int  # the text is known to be at least this long
+    counted_by: str = "estimate"  # or "tokenizer" or "engine"
+    exact: bool = False
+
+
+def estimated(body: Body, model: Model) -> Size:
+    estimate = body.estimate
+    return Size(estimate.likely + estimate.media * model.image_tokens, estimate.floor)
+
+
+class SizeRules:
+    def __init__(self, limits: Limits, lanes: list[Lane]) -> None:
+        self._input = Limit("max_input_tokens", limits.max_input_tokens, limits.observe)
+        self._output = Limit("max_output_tokens", limits.max_output_tokens, limits.observe)
+        self._last_lane = lanes[-1].size
+        self._borders = [lane.size.value for lane in lanes[:-1]]
+        self._most = min(self._input.value, self._last_lane.value)
+        self.smallest_limit = min([self._most, *self._borders])
+
+    def max_input_tokens(self, model: Model) -> float:
+        return min(self._input.enforced, self._last_lane.enforced, model.contexts[-1])
+
+    def needs_count(self, body: Body, model: Model) -> bool:
+        """Whether a limit lies so near that the estimate cannot decide."""
+        estimate = body.estimate
+        media = estimate.media * model.image_tokens
+        low, high = estimate.floor + media, estimate.likely * _NEAR + media
+        # An operator's limit must hold against any text, so only the true ceiling clears it.
+        if estimate.ceiling + media > self._most >= low:
+            return True
+        output = self._output.enforced if self._output.enforced < math.inf else 0
+        if high + output < min(self.smallest_limit, model.contexts[0]):
+            return False
+        if low > min(self._input.enforced, self._last_lane.enforced):
+            return False
+        if body.prompts == 1 and any(estimate.floor <= c < high + output for c in model.contexts):
+            return True
+        high = min(high, estimate.ceiling + media)
+        return any(estimate.likely // _NEAR + media <= border < high for border in self._borders)
+
+    def check(self, body: Body, model: Model, size: Size, observed: list[str]) -> None:
+        """Raises Refusal. Only a sure size is held against the context: the engine checks too."""
+        by_operator = self._input.refuses(size.tokens, observed)
+        by_operator |= self._last_lane.refuses(size.tokens, observed)
+        if by_operator or (size.surely > model.contexts[-1] and _must_fit_whole(body)):
+            about = "" if size.exact else "about "
+            raise Refusal(
+                "input_too_long",
+                f"This model's maximum context length is {self.max_input_tokens(model):.0f} "
+                f"tokens, and your input of {about}{size.tokens} tokens exceeds the context "
+                "window. Shorten it or split it; POST /v1/tokens/count measures a request.",
+                next((name for name in ("messages", "prompt") if name in body.fields), "input"),
+            )
+
+    def lane(self, size: Size) -> int:
+        index = 0
+        for border in self._borders:
+            index += size.tokens > border
+        return index
+
+    def least_context(self, body: Body, model: Model, size: Size) -> int:
+        """The context that a replica needs for this request, or 0 if any of the model's has it."""
+        contexts = model.contexts
+        if len(contexts) == 1 or body.prompts > 1:
+            return 0
+        wanted = size.tokens + (body.max_tokens or 1)
+        if wanted <= contexts[0]:
+            return 0
+        return int(min(next((c for c in contexts if c >= wanted), contexts[-1]), 2**62))
+
+    def output_cap(self, body: Body, model: Model, size: Size, observed: list[str]) -> int | None:
+        """The most tokens for each answer of the request, or None if no limit is enforced."""
+        if self._output.value == math.inf:
+            return None
+        answers = body.prompts * body.choices
+        asked = math.inf if body.max_tokens is None else body.max_tokens * answers
+        if not self._output.refuses(min(asked, 2**62), observed):
+            return None if self._output.enforced == math.inf else body.max_tokens
+        # Some engines refuse a `max_tokens` that overruns the context rather than stop there.
+        room = model.contexts[-1] - size.tokens // body.prompts - 1
+        return int(max(1, min(self._output.value // answers, room if room > 0 else math.inf)))
+
+
+def _must_fit_whole(body: Body) -> bool:
+    """A batch's prompts are judged one by one, and a caller may ask the engine to truncate."""
+    truncates = "truncate_prompt_tokens" in body.fields or "truncation" in body.fields
+    return body.prompts == 1 and not truncates

@@ -1,0 +1,255 @@
+"""Reads how an engine's answer is going: its tokens, and whether it reached a normal finish.
+
+Neither a 200 nor `[DONE]` proves a finish. Only each API's own word for one does.
+"""
+
+import re
+from enum import Enum, auto
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from backstay.wire import sse
+from backstay.wire.apis import Api
+from backstay.wire.lenient import loads
+
+_ABNORMAL = ("abort", "error", "cancelled", "failed")
+_TAIL_BYTES = 1024
+_ABORT_MARK = re.compile(rb'[{,]\s*"finish_reason":\s*"abort"')
+_USAGE_MARK = re.compile(rb'[{,]\s*"(\w+_tokens)":\s*(\d{1,12})')
+
+
+class Event(Enum):
+    TOKEN = auto()  # relay it; it carries output
+    OTHER = auto()  # relay it
+    COMMENT = auto()  # a ping, which proves nothing
+    END = auto()  # the API's last event
+    ERROR = auto()  # an error or an abort, which the caller is told of in Backstay's words
+
+
+TOKEN, OTHER = Event.TOKEN, Event.OTHER  # a global is found faster than an enum's member
+
+
+class _Choice(Struct, gc=False):
+    finish_reason: str | None = None
+    index: int = 0
+    delta: dict[str, Any] | None = None
+    text: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Completion(Struct, gc=False):
+    choices: list[_Choice]
+    usage: _Usage | None = None
+    error: None = None  # anything else fails the decode, and takes the careful path
+
+
+class _Envelope(Struct, gc=False):
+    """A reply of vectors or scores, less the many numbers."""
+
+    usage: Any = None
+    error: None = None
+
+
+_decode_completion = msgspec.json.Decoder(_Completion).decode
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+class Answer:
+    """One attempt's answer, streamed or plain."""
+
+    __slots__ = (
+        *("_api", "_finished", "_tail", "_unfinished", "error", "error_status"),
+        *("input_tokens", "output_tokens", "sequence_number"),
+    )
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._tail = b""
+        self._unfinished: set[object] = set()  # choices that have begun and not ended
+        self._finished: set[object] = set()
+        self.input_tokens: int | None = None  # as the engine counts them, if it says
+        self.output_tokens: int | None = None
+        self.error: str | None = None
+        self.error_status: int | None = None
+        self.sequence_number = 0  # of the next event, in the Responses API
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._finished) and self._unfinished <= self._finished and not self.error
+
+    def read_event(self, event: bytes) -> Event:
+        if self._api.shape == "openai":
+            # Once for each token of every stream (benchmarks/cost.py, streamed events).
+            try:
+                completion = _decode_completion(event[5:])
+            except (ValueError, RecursionError):
+                pass
+            else:
+                return self._read_completion(completion)
+        data = sse.field(event, b"data")
+        if data is None:
+            if (error := sse.field(event, b"error")) is None:
+                return Event.COMMENT
+            return self.read_error(error)  # older llama.cpp builds
+        if data == b"[DONE]":
+            return Event.END
+        value = _object(data)
+        if value.get("error") or "error" in (value.get("object"), value.get("type")):
+            return self.read_error(data)
+        if sse.field(event, b"event") == b"error":
+            return self.read_error(data)
+        if self._api.shape == "anthropic":
+            return self._read_message_event(value)
+        if self._api.shape == "responses":
+            return self._read_response_event(value)
+        return self._read_completion(_loose_completion(value))
+
+    def read_plain(self, data: bytes) -> None:
+        """Read a whole body that came with a 200."""
+        try:
+            if not self._api.output_fields:
+                self._read_usage(_decode_envelope(data).usage)
+                self._finish(0, "stop")
+                return
+            if self._api.shape == "openai":
+                self._read_completion(_decode_completion(data))
+                return
+        except (ValueError, RecursionError):
+            pass
+        value = _object(data)
+        self._read_usage(value.get("usage"))
+        if value.get("error") or value.get("object") == "error":
+            self.read_error(data)
+        elif not self._api.output_fields:
+            # Some rerankers answer with a bare array.
+            self._finish(0, "stop" if value or data.strip().endswith(b"]") else None)
+        elif self._api.shape == "anthropic":
+            self._finish(0, value.get("stop_reason"))
+        elif self._api.shape == "responses":
+            self._finish(0, "stop" if value.get("status") in ("completed", "incomplete") else None)
+        else:
+            self._read_completion(_loose_completion(value))
+
+    def read_piece(self, data: bytes, *, last: bool) -> None:
+        """Read part of a plain body too large to decode on the event loop, by its marks alone."""
+        window = self._tail + data
+        self._tail = window[-_TAIL_BYTES:]
+        if b'"abort"' in window and _ABORT_MARK.search(window):
+            self._finish(0, "abort")
+        elif last:
+            self._read_usage({k.decode(): int(n) for k, n in _USAGE_MARK.findall(self._tail)})
+            self._finish(0, "stop" if window.rstrip().endswith((b"}", b"]")) else None)
+
+    def read_error(self, data: bytes) -> Event:
+        """Read an error in any dialect: nested, flat or plain text."""
+        value = _object(data)
+        error = value.get("error") or value
+        if isinstance(error, dict):
+            message, code = error.get("message") or error.get("detail"), error.get("code")
+            self.error_status = code if type(code) is int else None
+        else:
+            message = error
+        self.error = str(message or data[:500].decode(errors="replace").strip() or "no reason")[
+            :500
+        ]
+        return Event.ERROR
+
+    def _read_completion(self, completion: _Completion) -> Event:
+        if (usage := completion.usage) is not None:
+            self.input_tokens = _count(usage.prompt_tokens)
+            self.output_tokens = _count(usage.completion_tokens)
+        kind = OTHER
+        for choice in completion.choices:
+            delta = choice.delta
+            if choice.text or (delta and (delta.get("content") or _has_output(delta))):
+                kind = TOKEN
+            if not choice.finish_reason:
+                self._unfinished.add(choice.index)
+            elif not self._finish(choice.index, choice.finish_reason):
+                return Event.ERROR
+        return kind
+
+    def _read_message_event(self, value: dict[str, Any]) -> Event:
+        kind = value.get("type")
+        if kind == "message_start":
+            self._read_usage(_inner(value, "message").get("usage"))
+            self.output_tokens = None  # a placeholder at this point
+        elif kind == "message_delta":
+            self._read_usage(value.get("usage"))
+            if not self._finish(0, _inner(value, "delta").get("stop_reason")):
+                return Event.ERROR
+        elif kind == "message_stop":
+            return Event.END
+        return TOKEN if kind == "content_block_delta" else Event.OTHER
+
+    def _read_response_event(self, value: dict[str, Any]) -> Event:
+        kind, response = str(value.get("type")), _inner(value, "response")
+        if kind in ("response.completed", "response.incomplete"):
+            self._read_usage(response.get("usage"))
+            return Event.END if self._finish(0, response.get("status", "stop")) else Event.ERROR
+        if kind == "response.failed":
+            self.error = str(_inner(response, "error").get("message") or "no reason")[:500]
+            return Event.ERROR
+        number = _count(value.get("sequence_number"))
+        self.sequence_number = 1 + (self.sequence_number if number is None else number)
+        return TOKEN if kind.endswith(".delta") else Event.OTHER
+
+    def _finish(self, index: object, reason: object) -> bool:
+        """Note a choice's finish reason, if it has one. False if that is not a normal one."""
+        if reason in _ABNORMAL:
+            self.error = f"the engine ended the answer with {reason!r}"
+            return False
+        if reason:
+            self._finished.add(index)
+        return True
+
+    def _read_usage(self, usage: object) -> None:
+        if isinstance(usage, dict):
+            given = usage.get("input_tokens", usage.get("prompt_tokens", usage.get("total_tokens")))
+            self.input_tokens = _count(given) or self.input_tokens
+            self.output_tokens = _count(usage.get("output_tokens", usage.get("completion_tokens")))
+
+
+def _has_output(delta: dict[str, Any]) -> bool:
+    return any(value for key, value in delta.items() if key != "role")
+
+
+def _count(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**40 else None
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    try:
+        value = loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _inner(value: dict[str, Any], name: str) -> dict[str, Any]:
+    inner = value.get(name)
+    return inner if isinstance(inner, dict) else {}
+
+
+def _loose_completion(value: dict[str, Any]) -> _Completion:
+    """For a chunk with `NaN` in it, or with a type that a later engine has changed."""
+    usage, choices = _inner(value, "usage"), value.get("choices")
+    return _Completion(
+        [
+            _Choice(
+                choice.get("finish_reason"),
+                _count(choice.get("index")) or 0,
+                _inner(choice, "delta"),
+                choice.get("text"),
+            )
+            for choice in (choices if isinstance(choices, list) else ())
+            if isinstance(choice, dict)
+        ],
+        _Usage(usage.get("prompt_tokens"), usage.get("completion_tokens")) if usage else None,
+    )
