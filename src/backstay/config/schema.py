@@ -99,7 +99,7 @@ class Replica(Section):
     max_concurrency: Count | None = None
     """Requests at once. Reported by the engine or learned if absent."""
     max_batch_tokens: Count | None = None
-    """Tokens in flight, in place of `limits.max_batch_tokens`."""
+    """Tokens in flight, in place of `limits.max_batch_tokens` and of its KV memory's size."""
     pool: Name = "default"
     """The pool that lanes choose it by."""
     version: Name | None = None

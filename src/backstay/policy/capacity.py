@@ -12,6 +12,7 @@ from backstay.records.status import CapacitySource
 
 _FIRST_SLOTS = 8
 _BLIND_SLOTS = 256  # for an engine that shows no queue, and can only say "busy"
+_MOST_BELIEVED_SLOTS = 64  # SGLang reports thousands, which is only a ceiling
 _MOST_SLOTS = 65536
 _STANDING_S = 0.5  # a briefer queue is only requests waiting for their prefill
 _FIRST_HOLD_S, _LONGEST_HOLD_S = 2.0, 30.0
@@ -19,7 +20,9 @@ _KV_FULL, _KV_ROOMY, _KV_LEGIBLE = 0.95, 0.9, 0.2
 
 
 class Capacity:
-    def __init__(self, slots: int | None, tokens: float) -> None:
+    def __init__(self, slots: int | None, tokens: float, *, tokens_are_its_own: bool) -> None:
+        """Tokens configured for this very replica override what its engine says."""
+        self._learns_tokens = not tokens_are_its_own
         self._configured_slots = slots
         self._configured_tokens = tokens
         self._reported_slots: int | None = None
@@ -49,10 +52,9 @@ class Capacity:
 
     def describe(self, description: Description) -> None:
         if description.slots != self._reported_slots:
-            self._reported_slots = self._learned_slots = description.slots
+            slots = self._reported_slots = description.slots
+            self._learned_slots = slots if slots and slots <= _MOST_BELIEVED_SLOTS else None
         self._kv_tokens = description.kv_tokens
-        if description.kv_tokens and self.tokens == self._configured_tokens:
-            self.tokens = min(self.tokens, description.kv_tokens)
         self._apply()
 
     def observe(self, load: Load, peak_in_flight: int, tokens_in_flight: int, now: float) -> None:
@@ -67,7 +69,8 @@ class Capacity:
             if peak_in_flight >= self.slots and kv_use < _KV_ROOMY and now >= self._held_until_s:
                 self._learned_slots = self.slots + min(self._step or self.slots, self.slots)
                 self._step *= 2
-        self._learn_tokens(kv_use, tokens_in_flight)
+        if self._learns_tokens:
+            self._learn_tokens(kv_use, tokens_in_flight)
         self._apply()
 
     def note_busy(self, in_flight: int, now: float) -> None:

@@ -25,6 +25,10 @@ class Model:
         self.tokenizer = (own and own.tokenizer) or (base and base.tokenizer) or None
         self.image_tokens = (own or base or _DEFAULTS).image_tokens
 
+    @property
+    def context_tokens(self) -> int | None:
+        return next((int(c) for c in reversed(self.contexts) if c < math.inf), None)
+
 
 class Catalog:
     def __init__(self, config: Config, replicas: list[Replica], lanes: list[Lane]) -> None:

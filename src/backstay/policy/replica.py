@@ -1,5 +1,7 @@
 """What the gateway knows of one replica, and whether a request fits on it now."""
 
+import math
+
 from backstay.config.schema import Config
 from backstay.config.schema import Replica as ReplicaConfig
 from backstay.policy.breaker import Breaker
@@ -20,7 +22,11 @@ class Replica:
         self.batch_limit = Limit(
             "max_batch_tokens", own.max_batch_tokens or limits.max_batch_tokens, limits.observe
         )
-        self.capacity = Capacity(own.max_concurrency, self.batch_limit.enforced)
+        self.capacity = Capacity(
+            own.max_concurrency,
+            self.batch_limit.enforced,
+            tokens_are_its_own=bool(own.max_batch_tokens) and self.batch_limit.enforced < math.inf,
+        )
         self.breaker = Breaker(config.breaker.threshold, config.breaker.cooldown)
         self.short_room = 0  # tokens kept for one short request, if longer lanes come here too
         self.slots = self.tokens = 0  # in flight

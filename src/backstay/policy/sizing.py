@@ -27,6 +27,17 @@ def estimated(body: Body, model: Model) -> Size:
     return Size(estimate.likely + estimate.media * model.image_tokens, estimate.floor)
 
 
+def counted(body: Body, model: Model, tokens: int, by: str, *, templated: bool) -> Size:
+    """The size, given a count of the whole rendered prompt or else of its text alone."""
+    estimate = body.estimate
+    # A count far too low means that the counter missed something that the engine may read.
+    whole = (templated or not estimate.frame) and tokens >= estimate.floor
+    text = tokens if whole else max(tokens + estimate.frame, estimate.floor)
+    exact = whole and not estimate.media and body.prompts == 1
+    total = text + estimate.media * model.image_tokens
+    return Size(total, text if whole else estimate.floor, by, exact)
+
+
 class SizeRules:
     def __init__(self, limits: Limits, lanes: list[Lane]) -> None:
         self._input = Limit("max_input_tokens", limits.max_input_tokens, limits.observe)
@@ -57,11 +68,18 @@ class SizeRules:
         high = min(high, estimate.ceiling + media)
         return any(estimate.likely // _NEAR + media <= border < high for border in self._borders)
 
+    def fits(self, body: Body, model: Model, size: Size, observed: list[str]) -> bool:
+        """Only a sure size is held against the context, since the engine checks that too."""
+        if size.tokens > self._most and (
+            self._input.refuses(size.tokens, observed)
+            or self._last_lane.refuses(size.tokens, observed)
+        ):
+            return False
+        return size.surely <= model.contexts[-1] or not _must_fit_whole(body)
+
     def check(self, body: Body, model: Model, size: Size, observed: list[str]) -> None:
-        """Raises Refusal. Only a sure size is held against the context: the engine checks too."""
-        by_operator = self._input.refuses(size.tokens, observed)
-        by_operator |= self._last_lane.refuses(size.tokens, observed)
-        if by_operator or (size.surely > model.contexts[-1] and _must_fit_whole(body)):
+        """Raises Refusal."""
+        if not self.fits(body, model, size, observed):
             about = "" if size.exact else "about "
             raise Refusal(
                 "input_too_long",

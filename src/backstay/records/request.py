@@ -3,6 +3,7 @@
 Both structs are stored by position, so a new field goes last and has a default.
 """
 
+from random import getrandbits
 from typing import Literal
 
 from msgspec import Struct
@@ -10,6 +11,10 @@ from msgspec import Struct
 from backstay.records.verdict import Verdict
 
 Outcome = Literal["good", "bad", "cancelled", "unauthenticated", "malformed"]
+
+
+def new_request_id() -> str:
+    return f"req_{getrandbits(96):024x}"
 
 
 class AttemptRecord(Struct, array_like=True, gc=False):

@@ -64,7 +64,7 @@ class Answer:
     """One attempt's answer, streamed or plain."""
 
     __slots__ = (
-        *("_api", "_finished", "_tail", "_unfinished", "error", "error_status"),
+        *("_api", "_finished", "_tail", "_unfinished", "error", "error_body", "error_status"),
         *("input_tokens", "output_tokens", "sequence_number"),
     )
 
@@ -77,6 +77,7 @@ class Answer:
         self.output_tokens: int | None = None
         self.error: str | None = None
         self.error_status: int | None = None
+        self.error_body = b""
         self.sequence_number = 0  # of the next event, in the Responses API
 
     @property
@@ -148,7 +149,7 @@ class Answer:
 
     def read_error(self, data: bytes) -> Event:
         """Read an error in any dialect: nested, flat or plain text."""
-        value = _object(data)
+        value, self.error_body = _object(data), data
         error = value.get("error") or value
         if isinstance(error, dict):
             message, code = error.get("message") or error.get("detail"), error.get("code")

@@ -48,7 +48,7 @@ class Body(Struct, gc=False):
     choices: int = 1  # answers asked for each prompt
 
 
-def read_body(api: Api, data: bytes, scan_above_bytes: int) -> Body:
+def read_body(api: Api, data: bytes, scan_above_bytes: float) -> Body:
     """Raises Refusal. The caller's fields go upstream once each, so no duplicate slips past."""
     fields, values, prompt = _decode(data)
     _require_prompt(api, values)

@@ -88,7 +88,7 @@ class Prompt:
     def text(self) -> str:
         return "\n".join(self._texts + self._asides)
 
-    def estimate(self, scan_above_bytes: int) -> Estimate:
+    def estimate(self, scan_above_bytes: float) -> Estimate:
         """A prompt of fewer bytes than any limit has tokens is judged by its length alone."""
         text = "\n".join(self._texts)
         size = len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

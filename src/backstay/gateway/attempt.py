@@ -1,0 +1,205 @@
+"""One try of a request on one replica. It ends in exactly one verdict."""
+
+import asyncio
+from typing import Protocol
+
+from backstay.gateway.fleet import Link
+from backstay.gateway.upstream import Connection, explain
+from backstay.records.verdict import Verdict
+from backstay.wire import http
+from backstay.wire.answers import OTHER, TOKEN, Answer, Event
+from backstay.wire.apis import Api
+from backstay.wire.sse import EventSplitter, EventTooLarge
+
+# An answer is held back until its first token, or until it is whole, so that it can still be
+# retried. Past this size it flows on.
+MAX_HELD_BYTES = 2**20
+
+_DONE = b"data: [DONE]\n\n"
+_VERDICTS = {
+    401: Verdict.FAILED,  # the replica's key is wrong, which is not the caller's fault
+    404: Verdict.MISSING,
+    429: Verdict.BUSY,
+    501: Verdict.MISSING,  # llama.cpp's answer for a route that is switched off
+    503: Verdict.BUSY,
+}
+
+
+def _verdict_for(status: int) -> Verdict:
+    return _VERDICTS.get(status) or (Verdict.REJECTED if 400 <= status < 500 else Verdict.FAILED)
+
+
+class Owner(Protocol):
+    def relay(self, attempt: "Attempt", data: bytes, tokens: int) -> None: ...
+
+    def conclude(self, attempt: "Attempt", verdict: Verdict) -> None: ...
+
+
+class Attempt:
+    __slots__ = (
+        *("_api", "_body", "_connecting", "_connection", "_events", "_head", "_owner", "_paused"),
+        *("answer", "flowing", "headers", "held", "link", "reason", "status", "tokens"),
+    )
+
+    def __init__(self, owner: Owner, api: Api, link: Link, headers: bytes, body: bytes) -> None:
+        self._owner = owner
+        self._api = api
+        self._head = link.pool.head(api.path, body, headers)
+        self._body = body
+        self._connection: Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._events: EventSplitter | None = None
+        self._paused = False
+        self.link = link
+        self.answer = Answer(api)
+        self.status = 0
+        self.headers = b""  # for the caller
+        self.held = b""  # received, and not yet relayed
+        self.flowing = False  # whether the caller has been sent any of it
+        self.tokens = 0  # events that carried output
+        self.reason = ""  # for a verdict other than OK
+
+    @property
+    def is_stream(self) -> bool:
+        return self._events is not None
+
+    def start(self, now: float) -> None:
+        connection = self._connection = self.link.pool.take(now)
+        if connection is not None:
+            connection.send(self, self._head, self._body)
+        else:
+            self._connecting = asyncio.create_task(self._connect())
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        if self._connection is not None:
+            self._connection.pause(paused)
+
+    def stop(self, verdict: Verdict, reason: str = "") -> None:
+        """End here. Unless the answer is whole, closing the connection stops the engine."""
+        if self._connecting is not None:
+            self._connecting.cancel()
+        if self._connection is not None:
+            self._connection.close()
+        self._connecting = self._connection = None
+        self.reason = reason
+        self._owner.conclude(self, verdict)
+
+    async def _connect(self) -> None:
+        try:
+            self._connection = await self.link.pool.connect()
+        except OSError as error:
+            self._connecting = None
+            self.stop(Verdict.UNREACHABLE, explain(error))
+        else:
+            self._connecting = None
+            self._connection.send(self, self._head, self._body)
+
+    def on_data(self, data: bytes, complete: bool) -> None:
+        if not self.status:
+            self._read_head()
+        if self._events is None:
+            self._on_plain(data, complete)
+            return
+        try:
+            events = self._events.feed(data)
+        except EventTooLarge:
+            self.stop(Verdict.BROKEN, "it sent an event that is too large")
+            return
+        if complete:
+            events += self._events.finish()
+        read, tokens, held = self.answer.read_event, 0, self.held
+        for event in events:
+            kind = read(event)
+            if kind is TOKEN:
+                tokens += 1
+            elif kind is Event.END or kind is Event.ERROR:
+                self.held, self.tokens = held, self.tokens + tokens
+                self._end_stream(event if kind is Event.END else b"")
+                return
+            elif kind is not OTHER and not self.flowing:
+                continue  # a ping is no reason to give up the chance of a retry
+            held += event
+        self.tokens += tokens
+        if complete:
+            self.held = held
+            self._end_stream(b"")
+        elif held and (tokens or self.flowing or len(held) > MAX_HELD_BYTES):
+            self.held = b""
+            self._owner.relay(self, held, tokens)
+        else:
+            self.held = held
+
+    def on_lost(self, reason: str) -> None:
+        assert self._connection is not None
+        if self._connection.was_stale:
+            self._connection = None
+            self._connecting = asyncio.create_task(self._connect())
+        elif self._events is not None and self.answer.finished:
+            self._end_stream(b"")
+        else:
+            self.stop(Verdict.BROKEN, reason)
+
+    def _read_head(self) -> None:
+        assert self._connection is not None
+        self.status, headers = self._connection.status, self._connection.headers
+        self._body = b""
+        kind = headers.get(b"content-type", b"application/json")
+        if self.status == 200 and kind.startswith(b"text/event-stream"):
+            self._events, self.headers = EventSplitter(), http.EVENT_STREAM
+            return
+        self.headers = b"content-type: %b\r\n" % kind
+        if self.status == 429:
+            self.headers += b"retry-after: %b\r\n" % headers.get(b"retry-after", b"1")
+
+    def _on_plain(self, data: bytes, complete: bool) -> None:
+        answer = self.answer
+        held = self.held = self.held + data
+        is_large = self.flowing or len(held) > MAX_HELD_BYTES
+        if self.status != 200:
+            if complete or is_large:
+                answer.read_error(held)
+                reason = f"it answered {self.status}: {answer.error}"
+                if self.status == 401:
+                    reason = "it refused the gateway's key"
+                self._finish(_verdict_for(self.status), reason)
+            return
+        if is_large:
+            answer.read_piece(held, last=complete)
+        elif complete:
+            answer.read_plain(held)
+        if complete and answer.finished:
+            self._finish(Verdict.OK)
+        elif complete or answer.error:
+            self._fail()
+        elif is_large:
+            self.held = b""
+            self._owner.relay(self, held, 0)
+
+    def _end_stream(self, last_event: bytes) -> None:
+        if self.answer.finished:
+            self.held += last_event or (_DONE if self._api.shape == "openai" else b"")
+            self._finish(Verdict.OK)
+        else:
+            self._fail()
+
+    def _fail(self) -> None:
+        """A 200 that did not reach a normal finish."""
+        answer = self.answer
+        if answer.error_status is None or not 400 <= answer.error_status < 600:
+            self.stop(Verdict.BROKEN, answer.error or "the answer ended with no finish reason")
+            return
+        if not self.flowing:  # the error that the engine would have given a plain call
+            self.status, self.headers = answer.error_status, http.JSON
+            self.held = answer.error_body
+        self.stop(_verdict_for(answer.error_status), f"it reported: {answer.error}")
+
+    def _finish(self, verdict: Verdict, reason: str = "") -> None:
+        """End with the connection fit for another request."""
+        assert self._connection is not None
+        if self._paused:
+            self._connection.pause(False)
+        self._connection.release()
+        self._connection = None
+        self.reason = reason
+        self._owner.conclude(self, verdict)

@@ -1,0 +1,49 @@
+"""One HTTP request as it came from a caller, and the budget that all bodies share."""
+
+from backstay.policy.tenant import Tenant
+from backstay.wire.apis import Api
+from backstay.wire.refusal import Refusal
+
+_LARGE_BODY_BYTES = 2**20
+
+
+class Call:
+    __slots__ = (
+        *("api", "body", "headers", "held_bytes", "keep_alive", "method", "path"),
+        *("refusal", "reply_headers", "speaks_chunks", "tenant"),
+    )
+
+    def __init__(self) -> None:
+        self.method = self.path = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.body: bytes | bytearray = b""
+        self.held_bytes = 0  # its share of the budget
+        self.keep_alive = False
+        self.speaks_chunks = True
+        self.api: Api | None = None
+        self.tenant: Tenant | None = None
+        self.refusal: Refusal | None = None  # met before the request was whole
+        self.reply_headers = b""
+
+
+class BodyBudget:
+    """Large bodies leave a quarter of it free, so that they cannot shut small requests out."""
+
+    def __init__(self, most_bytes: int, largest_body_bytes: int) -> None:
+        self.held_bytes = 0
+        self._most = most_bytes
+        self._most_for_large = max(most_bytes * 3 // 4, largest_body_bytes)
+
+    def take(self, call: Call, size: int) -> None:
+        """Raises Refusal."""
+        most = self._most_for_large if call.held_bytes + size > _LARGE_BODY_BYTES else self._most
+        if self.held_bytes + size > most:
+            message = "The gateway is holding as many request bodies as it can. Try again shortly."
+            raise Refusal("overloaded", message, retry_after_s=1)
+        self.held_bytes += size
+        call.held_bytes += size
+
+    def free(self, call: Call) -> None:
+        self.held_bytes -= call.held_bytes
+        call.held_bytes = 0
+        call.body = b""

@@ -1,0 +1,186 @@
+"""Keeps what the gateway knows of each replica true: engine, models, readiness and load."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+
+from backstay.config.schema import Config
+from backstay.config.schema import Replica as ReplicaConfig
+from backstay.engines.detect import DIALECTS, detect
+from backstay.engines.dialect import NotReady, Reply
+from backstay.gateway.bugs import log_bug
+from backstay.gateway.upstream import Pool, explain
+from backstay.policy.replica import Replica
+from backstay.policy.scheduler import Scheduler
+from backstay.records.engine import Description, Load, ServedModel
+from backstay.records.status import ReplicaState
+from backstay.wire import http
+
+POLL_TIMEOUT_S = 5.0
+_HURRIED_S = 0.1  # between polls, while capacity is being learned
+_POLLS_PER_DESCRIPTION = 5
+_REFRESH_WAIT_S = 1.0
+
+log = logging.getLogger("backstay.gateway")
+
+
+class Link:
+    """The way to one replica."""
+
+    def __init__(self, config: ReplicaConfig, replica: Replica) -> None:
+        self.config = config
+        self.replica = replica
+        self.pool = Pool(config)
+        self.header = http.header("x-backstay-replica", replica.name)
+        self.engine = config.engine
+        self.load = Load()
+        self.reason = "not polled yet"
+        self.heard_s = -math.inf  # when it last sent any request anything
+        self.described_s = -math.inf
+        self.woken = asyncio.Event()
+
+    async def ask(self, path: str, body: bytes | None) -> Reply:
+        async with asyncio.timeout(POLL_TIMEOUT_S):
+            return await self.pool.fetch(path, body)
+
+
+class Fleet:
+    def __init__(self, config: Config, scheduler: Scheduler, on_change: Callable[[], None]) -> None:
+        self.links = {
+            replica: Link(own, replica)
+            for own, replica in zip(config.replicas, scheduler.replicas, strict=True)
+        }
+        self._catalog = scheduler.catalog
+        self._on_change = on_change
+        self._interval_s = config.poll_interval
+        self._tasks: list[asyncio.Task[None]] = []
+        self._hurried_s = self._refresh_due_s = -math.inf
+        self._polled = asyncio.Event()
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._watch(link)) for link in self.links.values()]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.sweep(math.inf)
+
+    def sweep(self, now: float) -> None:
+        for link in self.links.values():
+            link.pool.sweep(now)
+
+    def hurry(self, now: float) -> None:
+        """Requests are waiting: ask the replicas that might take more."""
+        if now - self._hurried_s >= _HURRIED_S:
+            self._hurried_s = now
+            for replica, link in self.links.items():
+                if replica.capacity.wants_reading(replica.slots, now):
+                    link.woken.set()
+
+    async def refresh(self, found: Callable[[], object]) -> None:
+        """Ask every replica for its models now, since an adapter may have just been loaded."""
+        now = monotonic()
+        if self._refresh_due_s < now:  # else one is already on its way
+            # Misspelt names must not turn into a flood of polls.
+            self._refresh_due_s = max(now, self._refresh_due_s + 0.25 + len(self.links) / 100)
+            wait_s = self._refresh_due_s - now + 0.002  # a timer may fire a millisecond early
+            asyncio.get_running_loop().call_later(wait_s, self._wake_all)
+        due_s = self._refresh_due_s
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REFRESH_WAIT_S):
+                while not found() and any(
+                    link.described_s < due_s and replica.state in ("ready", "unknown")
+                    for replica, link in self.links.items()
+                ):
+                    await self._polled.wait()
+
+    def _wake_all(self) -> None:
+        for link in self.links.values():
+            link.woken.set()
+
+    async def _watch(self, link: Link) -> None:
+        replica = link.replica
+        while True:
+            link.woken.clear()
+            await self._poll(link)
+            self._polled.set()
+            self._polled.clear()
+            self._on_change()
+            await asyncio.sleep(min(_HURRIED_S, self._interval_s))
+            if not replica.capacity.wants_reading(replica.slots, monotonic()):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(link.woken.wait(), self._interval_s - _HURRIED_S)
+
+    async def _poll(self, link: Link) -> None:
+        replica, began_s = link.replica, monotonic()
+        try:
+            link.engine = link.engine or await detect(link.ask)
+            dialect = DIALECTS[link.engine]
+            if self._needs_description(link, began_s):
+                self._describe(link, await dialect.describe(link.ask))
+                link.described_s = began_s
+            link.load = await dialect.poll(link.ask)
+        except NotReady as cause:
+            self._set_state(link, "loading" if cause.loading else "down", str(cause))
+        except TimeoutError:
+            # A busy replica is not a dead one: a long prefill can hold up its polls.
+            link.load = Load()
+            if replica.state not in ("ready", "silent"):
+                self._set_state(link, "down", "it does not answer")
+            elif link.heard_s < began_s:
+                self._set_state(link, "silent", "it does not answer polls")
+        except OSError as error:
+            self._set_state(link, "down", explain(error))
+        except Exception as error:
+            log_bug(error)
+            self._set_state(link, "down", "its reply could not be read")
+        else:
+            replica.capacity.observe(link.load, replica.peak_slots, replica.tokens, monotonic())
+            replica.peak_slots = replica.slots
+            self._set_state(link, "ready", "")
+
+    def _needs_description(self, link: Link, now: float) -> bool:
+        return (
+            link.replica.state != "ready"
+            or now - link.described_s >= self._interval_s * _POLLS_PER_DESCRIPTION
+            or link.described_s < self._refresh_due_s <= now
+        )
+
+    def _describe(self, link: Link, description: Description) -> None:
+        own, replica = link.config, link.replica
+        models = {model.name: model for model in description.models}
+        if own.models is not None:
+            known = {alias: model for model in description.models for alias in model.aliases}
+            known |= models
+            models = {
+                name: ServedModel(name, known[name].context_tokens if name in known else None)
+                for name in own.models
+            }
+        if own.context_tokens:
+            models = {
+                name: msgspec.structs.replace(model, context_tokens=own.context_tokens)
+                for name, model in models.items()
+            }
+        replica.capacity.describe(description)
+        if models != replica.models:
+            replica.models = models
+            self._catalog.rebuild()
+
+    @staticmethod
+    def _set_state(link: Link, state: ReplicaState, reason: str) -> None:
+        replica = link.replica
+        if state != replica.state:
+            detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
+            level = logging.INFO if state == "ready" else logging.WARNING
+            log.log(level, "replica %r is %s: %s", replica.name, state, detail)
+        replica.state, link.reason = state, reason
+        if state != "ready":
+            link.load = Load()
+        if state == "down":
+            link.engine = link.config.engine  # another engine may come up at this address

@@ -1,0 +1,61 @@
+"""Who is calling: the tenant that a key proves, and the user and session that it claims."""
+
+from hashlib import sha256
+
+from backstay.config.schema import Config
+from backstay.config.schema import Tenant as TenantConfig
+from backstay.gateway.call import Call
+from backstay.policy.tenant import Tenant
+from backstay.wire.refusal import Refusal
+
+_LONGEST_CLAIM = 64
+
+
+class Identity:
+    def __init__(self, config: Config, now: float) -> None:
+        owns = config.tenants or {"default": TenantConfig.model_construct(keys=[])}
+        self.tenants = {name: Tenant(name, own, config.limits, now) for name, own in owns.items()}
+        # Looked up by digest, so that the time a look-up takes says nothing about a key.
+        self._by_digest = {
+            _digest(key): self.tenants[name] for name, own in owns.items() for key in own.keys
+        }
+        self._everyone = None if config.tenants else self.tenants["default"]
+        self._user_header = config.headers.user.encode()
+        self._session_header = config.headers.session.encode()
+
+    def tenant(self, call: Call) -> Tenant:
+        """Raises Refusal."""
+        if self._everyone is not None:
+            return self._everyone
+        scheme, _, bearer = call.headers.get(b"authorization", b"").partition(b" ")
+        keys = (
+            bearer.strip() if scheme.lower() == b"bearer" else b"",
+            call.headers.get(b"x-api-key"),
+        )
+        for key in keys:
+            if key and (tenant := self._by_digest.get(sha256(key).digest())):
+                return tenant
+        cause = "The API key is not valid." if any(keys) else "No API key was given."
+        mend = "Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        raise Refusal("invalid_api_key", f"{cause} {mend}")
+
+    def claims(self, call: Call) -> tuple[str, str]:
+        """The user and the session that the headers name. Either may be empty."""
+        user, session = call.headers.get(self._user_header), call.headers.get(self._session_header)
+        return (
+            self.claim(user.decode(errors="replace")) if user else "",
+            self.claim(session.decode(errors="replace")) if session else "",
+        )
+
+    @staticmethod
+    def claim(name: str) -> str:
+        """A name short enough to keep many of."""
+        if len(name) <= _LONGEST_CLAIM:
+            return name
+        return sha256(name.encode(errors="surrogatepass")).hexdigest()
+
+
+def _digest(key: str) -> bytes:
+    if key.startswith("sha256:"):
+        return bytes.fromhex(key.removeprefix("sha256:"))
+    return sha256(key.encode()).digest()

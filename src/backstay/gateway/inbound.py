@@ -1,0 +1,141 @@
+"""Turns a caller's bytes into calls, within the limits on heads and bodies."""
+
+from collections.abc import Callable
+
+import httptools
+
+from backstay.gateway.call import BodyBudget, Call
+from backstay.wire.refusal import Refusal, invalid
+
+MAX_HEAD_BYTES = 64 * 2**10
+
+
+class CallReader:
+    """`on_head` may raise Refusal. `on_call` gets each whole call, or the first refused one."""
+
+    __slots__ = (
+        *("_budget", "_head_bytes", "_in_body", "_max_body_bytes", "_on_call", "_on_head"),
+        *("_parser", "_unexplained_bytes", "call"),
+    )
+
+    def __init__(
+        self,
+        budget: BodyBudget,
+        max_body_bytes: int,
+        on_head: Callable[[Call], None],
+        on_call: Callable[[Call], None],
+    ) -> None:
+        self._budget = budget
+        self._max_body_bytes = max_body_bytes
+        self._on_head = on_head
+        self._on_call = on_call
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._head_bytes = 0
+        self._unexplained_bytes = 0  # read since the last head or piece of body
+        self._in_body = False
+        self.call: Call | None = None  # the one that is part read
+
+    def feed(self, data: bytes) -> None:
+        """After a refusal the rest is dropped, since the next request's start is unknown."""
+        if self._parser is None:
+            return
+        self._unexplained_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserCallbackError as error:
+            if not isinstance(error.__context__, Refusal):
+                raise
+            self.refuse(error.__context__)
+        except httptools.HttpParserError as error:
+            hint = " This port speaks http, not https." if data[:1] == b"\x16" else ""
+            self.refuse(invalid(f"The request is not valid HTTP/1.1: {error}.{hint}"))
+        else:
+            # The parser gathers an unfinished header or trailer where no callback sees it.
+            if self._unexplained_bytes > MAX_HEAD_BYTES:
+                self.refuse(_head_too_large())
+
+    def refuse(self, refusal: Refusal) -> None:
+        call = self.call or Call()
+        self.close()
+        call.refusal, call.keep_alive = refusal.with_traceback(None), False
+        self._on_call(call)
+
+    def close(self) -> None:
+        if self.call is not None:
+            self._budget.free(self.call)
+        self._parser = self.call = None
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with every request, and the parser then skips the body."""
+        call = self.call
+        assert call is not None
+        if call.method == b"CONNECT":
+            self.refuse(invalid("CONNECT is not supported."))
+            return
+        call.headers.pop(b"upgrade", None)
+        lines = b"".join(b"%b: %b\r\n" % line for line in call.headers.items())
+        self._parser = httptools.HttpRequestParser(self)
+        self.feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (call.method, call.path, lines, rest))
+
+    # The parser's callbacks, in the order that it calls them.
+
+    def on_message_begin(self) -> None:
+        self.call = Call()
+        self._head_bytes = 0
+        self._in_body = False
+
+    def on_url(self, url: bytes) -> None:
+        assert self.call is not None
+        self.call.path += url
+        self._head_bytes += len(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self.call is not None
+        self._head_bytes += len(name) + len(value) + 4
+        if not self._in_body:  # a trailer must not pass for a header
+            self.call.headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        call, parser = self.call, self._parser
+        assert call is not None and parser is not None
+        self._in_body, self._unexplained_bytes = True, 0
+        call.method = parser.get_method()
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        if parser.should_upgrade():
+            return
+        call.speaks_chunks = parser.get_http_version() == "1.1"
+        call.keep_alive = call.speaks_chunks and parser.should_keep_alive()
+        self._on_head(call)
+
+    def on_body(self, data: bytes) -> None:
+        call = self.call
+        assert call is not None
+        self._unexplained_bytes = 0
+        if call.held_bytes + len(data) > self._max_body_bytes:
+            raise body_too_large(self._max_body_bytes)
+        self._budget.take(call, len(data))
+        if not call.body:
+            call.body = data
+        elif isinstance(call.body, bytearray):
+            call.body += data
+        else:
+            call.body = bytearray(call.body) + data
+
+    def on_message_complete(self) -> None:
+        call, parser = self.call, self._parser
+        assert call is not None and parser is not None
+        if not parser.should_upgrade():
+            self.call = None
+            self._on_call(call)
+
+
+def body_too_large(most_bytes: int) -> Refusal:
+    return Refusal("body_too_large", f"The body is larger than {most_bytes} bytes. Send less.")
+
+
+def _head_too_large() -> Refusal:
+    message = f"The request line and headers are larger than {MAX_HEAD_BYTES} bytes. Send fewer."
+    return Refusal("headers_too_large", message)

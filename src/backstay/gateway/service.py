@@ -1,0 +1,112 @@
+"""The gateway as one thing to start, look at and stop."""
+
+import asyncio
+import os
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from time import monotonic
+
+from backstay.config.schema import Config, ServerTls
+from backstay.gateway import endings, status
+from backstay.gateway.bugs import log_bug
+from backstay.gateway.caller import Callers
+from backstay.gateway.routes import Routes
+from backstay.gateway.traffic import Traffic
+from backstay.records.request import RequestRecord
+from backstay.records.status import GatewayStatus
+
+_BACKLOG = 4096
+_DRAIN_STEP_S = 0.02
+_LAST_WORDS_S = 0.5  # for the errors that end a drain to leave
+
+
+class Gateway:
+    def __init__(
+        self, config: Config, *, secret: bytes, record: Callable[[RequestRecord], None]
+    ) -> None:
+        limits = config.limits
+        waits_s = (limits.upload_timeout, limits.idle_timeout, limits.slow_reader_timeout)
+        self._sweep_s = max(0.01, min(1.0, min(waits_s) / 4))
+        self._config = config
+        self._traffic = Traffic(config, secret, record, self._sweep_s)
+        self._callers = Callers(Routes(config, self._traffic), limits)
+        self._started_s = time.time()
+        self._server: asyncio.Server | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._hurried = False
+
+    async def start(self, sock: socket.socket) -> None:
+        tls = self._config.tls
+        self._traffic.fleet.start()
+        self._server = await asyncio.get_running_loop().create_server(
+            self._callers.accept,
+            sock=sock,
+            backlog=_BACKLOG,
+            ssl=_server_context(tls) if tls else None,
+            ssl_handshake_timeout=self._config.limits.upload_timeout if tls else None,
+        )
+        self._traffic.sizer.start()
+        self._sweeping = asyncio.create_task(self._sweep())
+
+    def status(self) -> GatewayStatus:
+        traffic = self._traffic
+        return GatewayStatus(
+            pid=os.getpid(),
+            started_s=self._started_s,
+            ready=traffic.can_serve(monotonic()),
+            draining=traffic.stopping,
+            connections=len(self._callers.open),
+            requests_in_flight=len(traffic.live),
+            body_bytes=self._callers.budget.held_bytes,
+            replicas=[status.of_replica(link) for link in traffic.fleet.links.values()],
+            lanes=[status.of_lane(lane) for lane in traffic.scheduler.lanes],
+            tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
+            warnings=list(traffic.sizer.warnings.values()),
+        )
+
+    def hurry(self) -> None:
+        """Cut short the wait in `stop`."""
+        self._hurried = True
+
+    async def stop(self, grace_s: float) -> None:
+        """Take no new connection, let open requests finish, and end the rest with an error."""
+        traffic, callers = self._traffic, self._callers
+        traffic.stopping = callers.draining = True
+        if self._server is not None:
+            self._server.close()
+        await self._drain(monotonic() + grace_s, lambda: self._hurried)
+        for request in list(traffic.live):
+            request.refuse(endings.stopping())
+        await self._drain(monotonic() + _LAST_WORDS_S, lambda: False)
+        for caller in list(callers.open):
+            caller.abort()
+        if self._sweeping is not None:
+            self._sweeping.cancel()
+        await traffic.sizer.stop()
+        await traffic.fleet.stop()
+
+    async def _drain(self, until_s: float, hurried: Callable[[], bool]) -> None:
+        while self._callers.open and (now := monotonic()) < until_s and not hurried():
+            for caller in list(self._callers.open):
+                caller.drain(now)
+            await asyncio.sleep(_DRAIN_STEP_S)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(self._sweep_s)
+            now = monotonic()
+            try:
+                for caller in list(self._callers.open):
+                    caller.sweep(now)
+                self._traffic.sweep(now)
+            except Exception as error:  # deadlines must outlive a bug
+                log_bug(error)
+
+
+def _server_context(tls: ServerTls) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tls.cert, tls.key)
+    context.set_alpn_protocols(["http/1.1"])
+    return context
