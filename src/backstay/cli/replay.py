@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 _PERCENTILES = ("p50", "p90", "p99", "max")
 
 
-def _count(text: str, most: int = 10**9) -> Any:
+def _count(text: str, most: int | None = None) -> Any:
     return typer.Option(min=1, max=most, metavar="N", help=text)
 
 
@@ -78,6 +78,8 @@ def replay(
         raise Problem("--speed: this is out of range; write a positive number, such as 0.5 or 10")
     if api_key and not (api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise Problem("--api-key: a key is ASCII with no spaces; check how it was pasted")
+    if model and not model.isprintable():
+        raise Problem("--model: the name is not printable text; check how it was pasted")
     settings = ReplaySettings(
         url=flag("--url", parse_url, url),
         model=model,

@@ -66,7 +66,7 @@ def read_trace(path: Path, *, limit: int | None = None) -> Trace:
     requests: list[TraceRequest] = []
     layout = ""
     with closing(read_rows(path, _FORMATS)) as rows:
-        for row in islice(rows, limit):
+        for row in islice(rows, limit and min(limit, MAX_REQUESTS + 1)):
             if len(requests) == MAX_REQUESTS:
                 cause = f"a trace is at most {MAX_REQUESTS:,} requests"
                 raise Problem(f"{file_name(path)}:{row.line}: {cause}; pass --limit")
