@@ -13,6 +13,7 @@ import pytest
 from backstay.config.values import Address
 from backstay.records.problem import Problem
 from backstay.runtime import demo as running
+from tests.support.llamacpp import server_and_model
 from tests.support.serve import BACKSTAY, has_exited, wait_until
 
 
@@ -33,6 +34,11 @@ def demo(tmp_path, *flags):
             process.kill()
 
 
+def curl(line):
+    _, url, _, header, _, body = shlex.split(line)
+    return httpx.post(url, headers=[header.split(": ")], content=body, timeout=60, trust_env=False)
+
+
 def test_only_the_misbehaving_callers_are_refused_and_ctrl_c_leaves_nothing(tmp_path):
     with demo(tmp_path, "--json") as process:
         start = json.loads(process.stdout.readline())
@@ -50,9 +56,7 @@ def test_only_the_misbehaving_callers_are_refused_and_ctrl_c_leaves_nothing(tmp_
 
         wait_until(everyone_was_heard)
         engines = {replica["engine"] for replica in status()["gateway"]["replicas"]}
-        _, url, _, header, _, body = shlex.split(start["curl"])
-        headers = [header.split(": ")]
-        reply = httpx.post(url, headers=headers, content=body, timeout=60, trust_env=False)
+        reply = curl(start["curl"])
         os.killpg(process.pid, signal.SIGINT)
         out, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (0, "")
@@ -93,3 +97,17 @@ def test_a_taken_port_is_replaced_only_if_it_was_the_default():
             assert sock.getsockname()[1] != address.port
         with pytest.raises(Problem, match="in use"):
             running.listen_or_move(address, "--listen", chosen=True)
+
+
+@pytest.mark.real
+def test_the_real_demo_answers_its_curl_line_and_its_servers_die_with_it(tmp_path):
+    server_and_model()
+    with demo(tmp_path, "--json", "--engine", "llamacpp") as process:
+        start = json.loads(process.stdout.readline())
+        family = psutil.Process(process.pid).children(recursive=True)
+        reply = curl(start["curl"])
+    assert not start["simulated"]
+    assert reply.json()["choices"][0]["message"]["content"]
+    assert reply.headers["x-backstay-replica"].startswith("llama-")
+    wait_until(lambda: all(map(has_exited, family)))
+    assert not list(tmp_path.iterdir())

@@ -176,14 +176,7 @@ def test_the_wait_before_a_restart_grows_to_a_bound_and_resets_after_a_steady_ru
     assert next_backoff_s(MAX_BACKOFF_S, lived_s=STEADY_S) == 0.1
 
 
-@pytest.mark.parametrize(
-    ("module", "heavy"),
-    [
-        ("gateway_process", {"fastapi", "typer", "rich", "httpx", "ruamel", "prometheus_client"}),
-        ("child", {"asyncio", "pydantic", "msgspec", "uvloop"}),
-    ],
-)
-def test_the_gateway_and_its_workers_import_nothing_heavy(module, heavy):
-    code = f"import sys, backstay.runtime.{module}; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not heavy & set(loaded)
+def test_the_gateway_process_imports_nothing_heavy():
+    code = "import sys; from backstay.runtime import child, gateway_process; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"fastapi", "typer", "rich", "httpx", "ruamel", "prometheus_client"}

@@ -1,6 +1,6 @@
 """The main module of both children: `python -m backstay.runtime.child gateway|control FD`.
 
-The gateway's workers import this module again, so it imports nothing until it runs.
+It imports late: signals are dealt with first, and each child loads only its own half.
 """
 
 import sys

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
-import signal
 import socket
 import sys
 import time
@@ -87,9 +85,6 @@ class Keeper:
                 status = await child.wait()
             finally:
                 orders.close()
-        # Its workers outlive it otherwise.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGTERM)
         if status and not problem and self._stopping.is_set():
             _log.error("the %s process did not stop cleanly (status %d)", self._role, status)
         if status < 0:

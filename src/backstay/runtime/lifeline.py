@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import threading
 import time
@@ -46,7 +45,6 @@ class Lifeline:
                 self._obey(hurry=order == HURRY)
         self._obey(hurry=True)
         time.sleep(ORPHAN_GRACE_S)
-        os.killpg(os.getpid(), signal.SIGTERM)  # its workers, which nobody else will end
         os._exit(1)
 
     def _obey(self, *, hurry: bool) -> None:

@@ -8,7 +8,7 @@ from backstay.config.values import Address
 from backstay.records.problem import Problem
 
 # Callers wait here while the gateway restarts. The kernel lowers it to net.core.somaxconn.
-BACKLOG = 16384
+BACKLOG = 4096
 
 _CAUSES = {
     errno.EADDRINUSE: "the port is in use",
