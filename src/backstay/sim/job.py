@@ -17,7 +17,7 @@ from backstay.sim.scheduler import Sequence
 from backstay.sim.template import render
 from backstay.sim.tokenizer import split, token_text
 
-MAX_CHOICES = 2048
+_MAX_CHOICES = 2048
 _MAX_JOB_TOKENS = 16_000_000
 _ANY_OBJECT = {"properties": {"answer": {"type": "string"}, "score": {"type": "integer"}}}
 
@@ -83,7 +83,15 @@ def tokenize_prompts(prompts: Prompts) -> list[list[str]]:
     if ids and len(ids) < len(prompts):
         raise Refusal(400, "A prompt is text or token ids, not a mix.", param="prompt")
     batch = [ids] if ids else [item for item in prompts if not isinstance(item, int)]
+    check_size(len(batch), 0)
     return [split(one) if isinstance(one, str) else list(map(token_text, one)) for one in batch]
+
+
+def check_size(choices: int, tokens: int) -> None:
+    if choices > _MAX_CHOICES or tokens > _MAX_JOB_TOKENS:
+        raise Refusal(
+            400, f"A request holds at most {_MAX_CHOICES} choices and {_MAX_JOB_TOKENS} tokens."
+        )
 
 
 def _style(engine: Engine, body: Sampling, *, thinks: bool = True) -> Style:
@@ -141,10 +149,7 @@ def _job(
     settings, copies = engine.settings, body.n or 1
     if not prompts or not all(prompts):
         raise Refusal(400, "The prompt cannot be empty.", param="prompt")
-    if len(prompts) * copies > MAX_CHOICES or sum(map(len, prompts)) * copies > _MAX_JOB_TOKENS:
-        raise Refusal(
-            400, f"A request holds at most {MAX_CHOICES} choices and {_MAX_JOB_TOKENS} tokens."
-        )
+    check_size(len(prompts) * copies, sum(map(len, prompts)) * copies)
     model, adapter = dialect.find_model(engine, body.model or settings.model)
     style = replace(style, weights=f"{settings.model}/{adapter}")
     asked = _asked_tokens(dialect, body)

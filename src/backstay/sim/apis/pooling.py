@@ -15,7 +15,7 @@ from backstay.sim.bodies import Prompts, parse
 from backstay.sim.choice import NORMAL_FINISHES
 from backstay.sim.dialects.dialect import Dialect
 from backstay.sim.engine import Engine
-from backstay.sim.job import MAX_CHOICES, Job, prefill_job, tokenize_prompts
+from backstay.sim.job import Job, check_size, prefill_job, tokenize_prompts
 from backstay.sim.refusal import Refusal
 from backstay.sim.tokenizer import split, utf8
 
@@ -31,7 +31,7 @@ class _EmbeddingsBody(Struct):
 
 class _RerankBody(Struct):
     query: str
-    documents: Annotated[list[str], Meta(max_length=MAX_CHOICES)]
+    documents: list[str]
     model: str | None = None
     top_n: Annotated[int, Meta(ge=0)] | None = None
 
@@ -45,7 +45,7 @@ def accept_embeddings(engine: Engine, dialect: Dialect, raw: bytes) -> Shape:
 def accept_rerank(engine: Engine, dialect: Dialect, raw: bytes) -> Shape:
     body = parse(raw, _RerankBody)
     query = split(body.query)
-    dialect.check_length(len(query), None, engine.settings.context_tokens)
+    check_size(len(body.documents), len(query) * len(body.documents))
     pairs = [query + split(document) for document in body.documents]
     return _Ranking(prefill_job(engine, dialect, body.model, pairs), body)
 

@@ -124,6 +124,9 @@ class _Response(Shape):
     def whole(self) -> Json:
         job, choice = self.job, self._choice
         status = _STATUSES.get(choice.finish_reason or "", "in_progress")
+        if status == "incomplete" and job.dialect.name == "llamacpp":
+            # It does not say that the limit cut the answer off.
+            status = "completed"
         thought = sum(token.kind is Kind.REASONING for token in choice.tokens)
         return self._response() | {
             "status": status,
@@ -153,8 +156,10 @@ class _Response(Shape):
         return events + self._item_event(delta.kind, "delta", delta=delta.text)
 
     def closing(self) -> bytes:
-        # Only the status inside tells a cut-off or cancelled response from a whole one.
-        return self._close_item() + self._event("response.completed", response=self.whole())
+        # Elsewhere only the status inside tells a cut-off response from a whole one.
+        says_so = self.job.dialect.name == "sglang" and self._choice.finish_reason == "length"
+        name = "response.incomplete" if says_so else "response.completed"
+        return self._close_item() + self._event(name, response=self.whole())
 
     def _open_item(self, kind: Kind) -> bytes:
         self._open, self._index = kind, self._index + 1
