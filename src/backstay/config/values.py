@@ -16,7 +16,7 @@ _QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?(?:e-?\d+)?|\.\d+)\s*([a-z]*)\s*")
 
 def _quantity(value: object, units: dict[str, float] | dict[str, int], example: str) -> float:
     match = _QUANTITY.fullmatch(str(value).lower())
-    if not match or match[2] not in units or not 0 < float(match[1]) < math.inf:
+    if not match or match[2] not in units or not 0 < float(match[1]) < 1e15:
         raise ValueError(f"write a positive {example}")
     return float(match[1]) * units[match[2]]
 
@@ -47,7 +47,7 @@ class Address(NamedTuple):
 def parse_address(value: object) -> Address:
     """Read `HOST:PORT`. A bare port is on loopback, and port 0 is any free one."""
     host, _, port = str(value).strip().rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
+    if not (port.isascii() and port.isdigit() and int(port) < 65536) or re.search(r"[/\s]", host):
         raise ValueError("write HOST:PORT, such as 127.0.0.1:8080")
     return Address(host.strip("[]") or "127.0.0.1", int(port))
 

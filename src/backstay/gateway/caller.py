@@ -98,7 +98,8 @@ class Caller(asyncio.Protocol):
         self._callers.service.screen(call)
         if len(self._pending) >= MAX_PIPELINED:
             raise invalid(f"More than {MAX_PIPELINED} requests were sent ahead of their answers.")
-        if int(headers.get(b"content-length", 0)) > self._callers.limits.max_body_size:
+        # The parser has checked that it is digits, but thousands of zeros would trouble int().
+        if float(headers.get(b"content-length", 0)) > self._callers.limits.max_body_size:
             raise body_too_large(self._callers.limits.max_body_size)
         if b"expect" in headers and call.speaks_chunks and not (self._call or self._pending):
             self._transport.write(http.CONTINUE)

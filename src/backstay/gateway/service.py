@@ -14,6 +14,7 @@ from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
 from backstay.gateway.routes import Routes
 from backstay.gateway.traffic import Traffic
+from backstay.records.problem import Problem
 from backstay.records.request import RequestRecord
 from backstay.records.status import GatewayStatus
 
@@ -107,6 +108,11 @@ class Gateway:
 
 def _server_context(tls: ServerTls) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(tls.cert, tls.key)
+    try:
+        context.load_cert_chain(tls.cert, tls.key)
+    except OSError as error:
+        raise Problem(
+            f"cannot load tls.cert and tls.key ({error.strerror}): restore them"
+        ) from None
     context.set_alpn_protocols(["http/1.1"])
     return context

@@ -1,0 +1,7 @@
+import uvloop
+
+pytest_plugins = ["tests.support.gateway"]
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
