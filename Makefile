@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-long lint format lock
+# Real components that `make` installs, and that a user's own copy on PATH overrides.
+export PATH := $(PATH):$(CURDIR)/.tools/llamacpp/bin
+
+.PHONY: setup llamacpp demo demo-real test test-long lint format lock
 
 setup: $(READY)
 
@@ -15,6 +18,19 @@ $(READY): pyproject.toml requirements.lock
 
 demo: $(READY)
 	$(BIN)/backstay demo
+
+demo-real: $(READY) llamacpp
+	$(BIN)/backstay demo --engine llamacpp
+
+llamacpp:
+	@if [ -n "$$BACKSTAY_LLAMA_SERVER" ] || command -v llama-server >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/llamacpp" \
+			--override-channels --channel conda-forge 'llama.cpp=9222=cpu*'; \
+	else \
+		echo "Put llama.cpp's llama-server on PATH, or install micromamba and run this again." >&2; \
+		exit 2; \
+	fi
 
 test: $(READY)
 	$(BIN)/pytest

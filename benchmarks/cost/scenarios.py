@@ -188,6 +188,7 @@ class Streams:
 
 SCENARIOS: dict[str, Requests | Streams] = {
     "1kb": Requests("µs per 1 KB request", size_bytes=1024, per_second=1000),
+    "busy": Requests("µs per 1 KB request, 3,000 a second", 1024, per_second=3000, connections=128),
     "32kb": Requests("µs per 32 KB request", size_bytes=32 * 1024, per_second=1000, warm_up_s=1),
     "events": Streams("µs per streamed event, 200 streams", count=200, gap_ms=25),
     "memory": Streams("MB with 1,000 streams", count=1000, gap_ms=100, memory=True),

@@ -12,6 +12,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from backstay.storage.journal_reader import JournalReader
+from backstay.storage.state import StateFolder
+
 BACKSTAY = [sys.executable, "-m", "backstay"]
 PATIENCE_S = 60
 
@@ -74,6 +77,11 @@ class Served:
 
     def metrics(self):
         return self._admin("/metrics").text
+
+    def records(self):
+        """Everything in the journal so far."""
+        with contextlib.closing(JournalReader(StateFolder(self.state).journal)) as reader:
+            return [record for batch in iter(reader.read, []) for record in batch]
 
     def _admin(self, path):
         reply = httpx.get(self.admin_url + path, timeout=PATIENCE_S, trust_env=False)

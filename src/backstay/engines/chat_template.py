@@ -20,7 +20,7 @@ _SEAM = "BACKSTAYSEAM"
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes no output."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)

@@ -1,13 +1,16 @@
 """One try of a request on one replica. It ends in exactly one verdict."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Protocol
+
+from msgspec import Struct
 
 from backstay.gateway.fleet import Link
 from backstay.gateway.upstream import Connection, explain
 from backstay.records.verdict import Verdict
 from backstay.wire import http
-from backstay.wire.answers import OTHER, TOKEN, Answer, Event
+from backstay.wire.answers import OTHER, TOKEN, Answer, Event, decode_token
 from backstay.wire.apis import Api
 from backstay.wire.sse import EventSplitter, EventTooLarge
 
@@ -15,6 +18,7 @@ from backstay.wire.sse import EventSplitter, EventTooLarge
 # retried. Past this size it flows on.
 MAX_HELD_BYTES = 2**20
 
+_OK = Verdict.OK
 _DONE = b"data: [DONE]\n\n"
 _VERDICTS = {
     401: Verdict.FAILED,  # the replica's key is wrong, which is not the caller's fault
@@ -30,34 +34,29 @@ def _verdict_for(status: int) -> Verdict:
 
 
 class Owner(Protocol):
-    def relay(self, attempt: "Attempt", data: bytes, tokens: int) -> None: ...
+    def relay(self, attempt: "Attempt", data: bytes) -> None: ...
 
     def conclude(self, attempt: "Attempt", verdict: Verdict) -> None: ...
 
 
-class Attempt:
-    __slots__ = (
-        *("_api", "_body", "_connecting", "_connection", "_events", "_head", "_owner", "_paused"),
-        *("answer", "flowing", "headers", "held", "link", "reason", "status", "tokens"),
-    )
-
-    def __init__(self, owner: Owner, api: Api, link: Link, headers: bytes, body: bytes) -> None:
-        self._owner = owner
-        self._api = api
-        self._head = link.pool.head(api.path, body, headers)
-        self._body = body
-        self._connection: Connection | None = None
-        self._connecting: asyncio.Task[None] | None = None
-        self._events: EventSplitter | None = None
-        self._paused = False
-        self.link = link
-        self.answer = Answer(api)
-        self.status = 0
-        self.headers = b""  # for the caller
-        self.held = b""  # received, and not yet relayed
-        self.flowing = False  # whether the caller has been sent any of it
-        self.tokens = 0  # events that carried output
-        self.reason = ""  # for a verdict other than OK
+class Attempt(Struct, eq=False):
+    _owner: Owner
+    _api: Api
+    link: Link
+    answer: Answer
+    _head: bytes
+    _body: bytes
+    status: int = 0
+    headers: bytes = b""  # for the caller
+    held: bytes = b""  # received, and not yet relayed
+    flowing: bool = False  # whether the caller has been sent any of it
+    write_chunk: Callable[[bytes], None] | None = None  # straight to the caller
+    tokens: int = 0  # events that carried output
+    reason: str = ""  # for a verdict other than OK
+    _connection: Connection | None = None
+    _connecting: asyncio.Task[None] | None = None
+    _events: EventSplitter | None = None
+    _paused: bool = False
 
     @property
     def is_stream(self) -> bool:
@@ -126,9 +125,28 @@ class Attempt:
             self._end_stream(b"")
         elif held and (tokens or self.flowing or len(held) > MAX_HELD_BYTES):
             self.held = b""
-            self._owner.relay(self, held, tokens)
+            self._owner.relay(self, held)
         else:
             self.held = held
+        if self._connection is not None:
+            is_open = self.write_chunk is not None and self._events.is_between_events
+            self._connection.shortcut = self._pass_token if is_open else None
+
+    def _pass_token(self, chunk: bytes) -> bool:
+        """Hand on a chunk that is one ordinary token, unframed and unsplit (benchmarks/cost)."""
+        size, _, event = chunk.partition(b"\r\ndata:")
+        try:
+            if int(size, 16) != len(event) + 3 or not event.endswith(b"\n\n\r\n"):
+                return False
+            choice = decode_token(event).choices[0]
+        except (ValueError, RecursionError):
+            return False
+        delta = choice.delta
+        if not (delta.content or delta.reasoning or delta.reasoning_content or choice.text):
+            return False
+        self.tokens += 1
+        self.write_chunk(chunk)  # type: ignore[misc]
+        return True
 
     def on_lost(self, reason: str) -> None:
         assert self._connection is not None
@@ -141,16 +159,16 @@ class Attempt:
             self.stop(Verdict.BROKEN, reason)
 
     def _read_head(self) -> None:
-        assert self._connection is not None
-        self.status, headers = self._connection.status, self._connection.headers
-        self._body = b""
-        kind = headers.get(b"content-type", b"application/json")
+        connection = self._connection
+        assert connection is not None
+        self.status, self._body = connection.status, b""
+        kind = connection.header(b"content-type") or b"application/json"
         if self.status == 200 and kind.startswith(b"text/event-stream"):
             self._events, self.headers = EventSplitter(), http.EVENT_STREAM
             return
         self.headers = b"content-type: %b\r\n" % kind
         if self.status == 429:
-            self.headers += b"retry-after: %b\r\n" % headers.get(b"retry-after", b"1")
+            self.headers += b"retry-after: %b\r\n" % (connection.header(b"retry-after") or b"1")
 
     def _on_plain(self, data: bytes, complete: bool) -> None:
         answer = self.answer
@@ -169,12 +187,12 @@ class Attempt:
         elif complete:
             answer.read_plain(held)
         if complete and answer.finished:
-            self._finish(Verdict.OK)
+            self._finish(_OK)
         elif complete or answer.error:
             self._fail()
         elif is_large:
             self.held = b""
-            self._owner.relay(self, held, 0)
+            self._owner.relay(self, held)
 
     def _end_stream(self, last_event: bytes) -> None:
         if self.answer.finished:

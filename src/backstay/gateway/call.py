@@ -1,5 +1,7 @@
 """One HTTP request as it came from a caller, and the budget that all bodies share."""
 
+from msgspec import Struct
+
 from backstay.policy.tenant import Tenant
 from backstay.wire.apis import Api
 from backstay.wire.refusal import Refusal
@@ -7,23 +9,18 @@ from backstay.wire.refusal import Refusal
 _LARGE_BODY_BYTES = 2**20
 
 
-class Call:
-    __slots__ = (
-        *("api", "body", "headers", "held_bytes", "keep_alive", "method", "path"),
-        *("refusal", "reply_headers", "speaks_chunks", "tenant"),
-    )
-
-    def __init__(self) -> None:
-        self.method = self.path = b""
-        self.headers: dict[bytes, bytes] = {}
-        self.body: bytes | bytearray = b""
-        self.held_bytes = 0  # its share of the budget
-        self.keep_alive = False
-        self.speaks_chunks = True
-        self.api: Api | None = None
-        self.tenant: Tenant | None = None
-        self.refusal: Refusal | None = None  # met before the request was whole
-        self.reply_headers = b""
+class Call(Struct, eq=False, gc=False):
+    method: bytes = b""
+    path: bytes = b""
+    headers: dict[bytes, bytes] = {}
+    body: bytes | bytearray = b""
+    held_bytes: int = 0  # its share of the budget
+    keep_alive: bool = False
+    speaks_chunks: bool = True
+    api: Api | None = None
+    tenant: Tenant | None = None
+    refusal: Refusal | None = None  # met before the request was whole
+    reply_headers: bytes = b""
 
 
 class BodyBudget:

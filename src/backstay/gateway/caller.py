@@ -1,12 +1,13 @@
 """One caller's connection: its calls are answered in order, and every wait on it has a bound.
 
 This is `asyncio.Protocol` rather than a web framework because of what a request costs there
-(benchmarks/cost.py). It makes no decision about a request.
+(benchmarks/cost). It makes no decision about a request.
 """
 
 import asyncio
 import math
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol, cast
 
@@ -134,6 +135,10 @@ class Caller(asyncio.Protocol):
             self._transport.write(
                 b"%x\r\n%b\r\n" % (len(data), data) if call.speaks_chunks else data
             )
+
+    def chunk_writer(self) -> Callable[[bytes], None] | None:
+        """Writes bytes that are already a chunk, if this caller reads chunks."""
+        return self._transport.write if self._call and self._call.speaks_chunks else None
 
     def end(self, data: bytes) -> None:
         if (call := self._call) is not None:

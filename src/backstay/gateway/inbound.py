@@ -14,8 +14,8 @@ class CallReader:
     """`on_head` may raise Refusal. `on_call` gets each whole call, or the first refused one."""
 
     __slots__ = (
-        *("_budget", "_head_bytes", "_in_body", "_max_body_bytes", "_on_call", "_on_head"),
-        *("_parser", "_unexplained_bytes", "call"),
+        *("_budget", "_headers", "_max_body_bytes", "_on_call", "_on_head", "_parser"),
+        *("_unexplained_bytes", "_upgrading", "call", "on_header"),
     )
 
     def __init__(
@@ -29,21 +29,28 @@ class CallReader:
         self._max_body_bytes = max_body_bytes
         self._on_head = on_head
         self._on_call = on_call
+        self._headers: dict[bytes, bytes] = {}
+        # The parser fills the dict without entering Python (benchmarks/cost, 1 KB requests).
+        self.on_header = self._headers.__setitem__
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._head_bytes = 0
         self._unexplained_bytes = 0  # read since the last head or piece of body
-        self._in_body = False
+        self._upgrading = False
         self.call: Call | None = None  # the one that is part read
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | memoryview) -> None:
         """After a refusal the rest is dropped, since the next request's start is unknown."""
         if self._parser is None:
+            return
+        room = MAX_HEAD_BYTES - self._unexplained_bytes
+        if len(data) > room:  # so that the limit holds however the bytes were cut
+            self.feed(memoryview(data)[:room])
+            self.feed(memoryview(data)[room:])
             return
         self._unexplained_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            self._decline_upgrade(bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserCallbackError as error:
             if not isinstance(error.__context__, Refusal):
                 raise
@@ -53,7 +60,7 @@ class CallReader:
             self.refuse(invalid(f"The request is not valid HTTP/1.1: {error}.{hint}"))
         else:
             # The parser gathers an unfinished header or trailer where no callback sees it.
-            if self._unexplained_bytes > MAX_HEAD_BYTES:
+            if self._unexplained_bytes >= MAX_HEAD_BYTES:
                 self.refuse(_head_too_large())
 
     def refuse(self, refusal: Refusal) -> None:
@@ -83,32 +90,23 @@ class CallReader:
 
     def on_message_begin(self) -> None:
         self.call = Call()
-        self._head_bytes = 0
-        self._in_body = False
+        self._headers.clear()  # of the last request's trailers too
 
     def on_url(self, url: bytes) -> None:
         assert self.call is not None
         self.call.path += url
-        self._head_bytes += len(url)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        assert self.call is not None
-        self._head_bytes += len(name) + len(value) + 4
-        if not self._in_body:  # a trailer must not pass for a header
-            self.call.headers[name.lower()] = value.rstrip()
 
     def on_headers_complete(self) -> None:
-        call, parser = self.call, self._parser
+        call, parser, raw = self.call, self._parser, self._headers
         assert call is not None and parser is not None
-        self._in_body, self._unexplained_bytes = True, 0
+        self._unexplained_bytes = 0
+        call.headers = dict(zip(map(bytes.lower, raw), map(bytes.rstrip, raw.values())))  # noqa: B905
         call.method = parser.get_method()
-        if self._head_bytes > MAX_HEAD_BYTES:
-            raise _head_too_large()
-        if parser.should_upgrade():
-            return
-        call.speaks_chunks = parser.get_http_version() == "1.1"
-        call.keep_alive = call.speaks_chunks and parser.should_keep_alive()
-        self._on_head(call)
+        self._upgrading = parser.should_upgrade()
+        if not self._upgrading:
+            call.speaks_chunks = parser.get_http_version() == "1.1"
+            call.keep_alive = call.speaks_chunks and parser.should_keep_alive()
+            self._on_head(call)
 
     def on_body(self, data: bytes) -> None:
         call = self.call
@@ -125,9 +123,7 @@ class CallReader:
             call.body = bytearray(call.body) + data
 
     def on_message_complete(self) -> None:
-        call, parser = self.call, self._parser
-        assert call is not None and parser is not None
-        if not parser.should_upgrade():
+        if not self._upgrading and (call := self.call) is not None:
             self.call = None
             self._on_call(call)
 

@@ -6,6 +6,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from backstay.gateway.call import Call
+from backstay.policy.tenant import Tenant
 from backstay.wire.body import Body
 
 # No other header is passed on: some steer an engine, and the caller's key must stay here.
@@ -20,20 +21,21 @@ class Outbound:
 
     def build(self, call: Call, body: Body, model: str) -> tuple[bytes, bytes]:
         """The extra header lines, and the JSON."""
-        assert call.tenant is not None
-        fields = body.fields
-        if body.model != model:
-            fields = fields | {"model": Raw(encode(model))}
-        if "cache_salt" in fields and bytes(fields["cache_salt"]) != b"null":
-            # A caller may divide its own prefix cache, but not guess its way into another's.
-            claim = b"%b\n%b" % (call.tenant.name.encode(), bytes(fields["cache_salt"]))
-            salt = hmac.digest(self._secret, claim, "sha256").hex()
-            fields = fields | {"cache_salt": Raw(encode(salt))}
-        if call.tenant.models is not None and "lora" in fields:
-            # llama.cpp picks adapters by this field, past the tenant's list of models.
-            fields = {name: raw for name, raw in fields.items() if name != "lora"}
         headers = b""
         if not _PASSED_ON.isdisjoint(call.headers):
             passed = (line for line in call.headers.items() if line[0] in _PASSED_ON)
             headers = b"".join(b"%b: %b\r\n" % line for line in passed)
-        return headers, encode(fields)
+        if body.model == model and isinstance(body.source, bytes):
+            return headers, body.source
+        assert call.tenant is not None
+        return headers, encode(self._rewrite(body.fields, model, call.tenant))
+
+    def _rewrite(self, fields: dict[str, Raw], model: str, tenant: Tenant) -> dict[str, Raw]:
+        fields = fields | {"model": Raw(encode(model))}
+        if "cache_salt" in fields and bytes(fields["cache_salt"]) != b"null":
+            # A caller may divide its own prefix cache, but not guess its way into another's.
+            claim = b"%b\n%b" % (tenant.name.encode(), bytes(fields["cache_salt"]))
+            fields["cache_salt"] = Raw(encode(hmac.digest(self._secret, claim, "sha256").hex()))
+        if tenant.models is not None:
+            fields.pop("lora", None)  # llama.cpp picks adapters by it, past the tenant's list
+        return fields

@@ -1,7 +1,7 @@
 """The life of one request, from top to bottom: size, admit, queue, attempt, relay, settle.
 
 It was identified before its body was read (`routes.py`), and the scheduler routes it. Each phase
-calls the next, and only those that must wait use a task or a timer (benchmarks/cost.py). Whatever
+calls the next, and only those that must wait use a task or a timer (benchmarks/cost). Whatever
 happens, it ends in `_settle`, the one place where what it holds is released.
 """
 
@@ -11,6 +11,8 @@ import time
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec import Struct, field
+
 from backstay.gateway import endings
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
@@ -19,13 +21,16 @@ from backstay.gateway.caller import Caller
 from backstay.gateway.sizer import INLINE_BYTES
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.catalog import Model
+from backstay.policy.lanes import Lane
 from backstay.policy.replica import Replica
 from backstay.policy.retry import SAME_REPLICA_PAUSE_S
-from backstay.policy.sizing import Size, estimated
+from backstay.policy.sizing import Size
+from backstay.policy.tenant import Tenant
 from backstay.policy.ticket import Ticket
 from backstay.records.request import AttemptRecord, RequestRecord, new_request_id
 from backstay.records.verdict import FAILURES, Verdict
 from backstay.wire import http
+from backstay.wire.answers import Answer
 from backstay.wire.apis import Api
 from backstay.wire.body import Body, cap_output, read_body
 from backstay.wire.refusal import Refusal
@@ -38,53 +43,54 @@ PLAIN_TOKENS_PER_S = 50
 _OK = Verdict.OK
 
 
-class Request:
-    __slots__ = (
-        *("_admitted", "_api", "_arrived_s", "_attempt", "_attempts", "_body", "_call", "_caller"),
-        *("_deadline_s", "_failure", "_first_token_s", "_id", "_input_tokens", "_lane", "_model"),
-        *("_progress_s", "_queue_s", "_session", "_tenant", "_ticket", "_timer", "_traffic"),
-        "_waiting",
-    )
-
-    def __init__(self, traffic: "Traffic", caller: Caller, call: Call, api: Api) -> None:
-        assert call.tenant is not None
-        self._traffic, self._caller, self._call, self._api = traffic, caller, call, api
-        self._tenant = tenant = call.tenant
-        self._id = new_request_id()
-        self._arrived_s = self._progress_s = now = monotonic()
-        self._deadline_s = now + traffic.timeout.enforced
-        user, self._session = traffic.identity.claims(call)
-        self._ticket = Ticket(self, (tenant.name, user), tenant.priority, [])
-        self._body: Body | None = None
-        self._model = self._lane = ""
-        self._admitted = False
-        self._input_tokens = 0
-        self._queue_s = 0.0
-        self._first_token_s: float | None = None
-        self._attempt: Attempt | None = None
-        self._attempts: list[AttemptRecord] = []
-        self._failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
-        self._waiting: asyncio.Task[None] | asyncio.TimerHandle | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        call.reply_headers += b"x-request-id: %b\r\n" % self._id.encode()
-        caller.listener = self
-        traffic.live.add(self)
+class Request(Struct, eq=False):
+    _traffic: "Traffic"
+    _caller: Caller
+    _call: Call
+    _api: Api
+    _tenant: Tenant
+    _ticket: Ticket
+    _session: str
+    _id: str = field(default_factory=new_request_id)
+    _arrived_s: float = field(default_factory=monotonic)
+    _deadline_s: float = math.inf
+    _body: Body | None = None
+    _model: str = ""
+    _lane: Lane | None = None
+    _admitted: bool = False
+    _input_tokens: int = 0
+    _queue_s: float = 0.0
+    _first_token_s: float | None = None
+    _progress_s: float | None = None
+    _attempt: Attempt | None = None
+    _attempts: list[AttemptRecord] = []
+    _failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
+    _waiting: asyncio.Task[None] | asyncio.TimerHandle | None = None
+    _timer: asyncio.TimerHandle | None = None
 
     # Size
 
     def start(self) -> None:
         traffic, data = self._traffic, self._call.body
+        self._caller.listener = self._ticket.owner = self
+        self._call.reply_headers += f"x-request-id: {self._id}\r\n".encode()
+        traffic.live.add(self)
         try:
             if len(data) <= INLINE_BYTES:
                 body = self._body = read_body(self._api, bytes(data), traffic.sizes.smallest_limit)
                 model = traffic.find_model(self._tenant, body.model, self._ticket.observed)
-                if model and not (self._api.counts_only or traffic.sizes.needs_count(body, model)):
-                    self._admit(body, model, estimated(body, model))
+                if (
+                    model
+                    and not self._api.counts_only
+                    and (size := traffic.sizes.rough(body, model))
+                ):
+                    self._admit(body, model, size)
                     return
         except Refusal as refusal:
             self.refuse(refusal)
             return
         self._waiting = asyncio.create_task(self._size_slowly())
+        self._deadline_s = self._arrived_s + traffic.timeout.enforced
         self.tick(monotonic())
 
     async def _size_slowly(self) -> None:
@@ -95,9 +101,8 @@ class Request:
                 self._tenant.check(ticket.caller[1], self._session, 0, [], monotonic())
             body = self._body = self._body or await traffic.sizer.read(ticket, api, self._call.body)
             model = await traffic.wait_for_model(self._tenant, body.model, ticket.observed)
-            size = estimated(body, model)
-            if api.counts_only or traffic.sizes.needs_count(body, model):
-                size = await traffic.sizer.count(ticket, api, body, model)
+            size = None if api.counts_only else traffic.sizes.rough(body, model)
+            size = size or await traffic.sizer.count(ticket, api, body, model)
             self._waiting = None
             if api.counts_only:
                 self._settle(200, "")
@@ -114,41 +119,41 @@ class Request:
 
     def _admit(self, body: Body, model: Model, size: Size) -> None:
         """Raises Refusal."""
-        traffic, ticket, now = self._traffic, self._ticket, monotonic()
-        sizes, observed = traffic.sizes, ticket.observed
-        self._model, self._input_tokens = model.name, size.tokens
+        traffic, ticket, tenant, now = self._traffic, self._ticket, self._tenant, monotonic()
+        self._model = model.name
+        self._input_tokens = ticket.tokens = size.tokens
         if body.user and not ticket.caller[1]:
-            ticket.caller = self._tenant.name, traffic.identity.claim(body.user)
-        sizes.check(body, model, size, observed)
-        ticket.lane = sizes.lane(size)
-        lane = traffic.scheduler.lanes[ticket.lane]
-        self._lane = lane.name
-        self._tenant.admit(ticket.caller[1], self._session, size.tokens, observed, now)
+            ticket.caller = tenant.name, traffic.identity.claim(body.user)
+        traffic.sizes.place(ticket, body, model, size)
+        lane = self._lane = traffic.scheduler.lanes[ticket.lane]
+        tenant.admit(ticket.caller[1], self._session, size.tokens, ticket.observed, now)
         self._admitted = True
         if self._api.output_fields:
             ticket.slots = body.prompts * body.choices
-            if cap := sizes.output_cap(body, model, size, observed):
-                if cap != body.max_tokens:
-                    self._call.reply_headers += b"x-backstay-max-output-tokens: %d\r\n" % cap
-                cap_output(self._api, body, cap)
-        ticket.tokens = size.tokens
-        ticket.route = model.name, sizes.least_context(body, model, size)
-        self._deadline_s = min(self._deadline_s, self._arrived_s + lane.timeout.enforced)
+            if traffic.sizes.caps_output:
+                self._cap_output(body, model, size)
+        self._deadline_s = self._arrived_s + lane.deadline_s
         if self._deadline_s - now < traffic.horizon_s:
             self._arm_deadline(now)
         self._queue(now)
+
+    def _cap_output(self, body: Body, model: Model, size: Size) -> None:
+        if cap := self._traffic.sizes.output_cap(body, model, size, self._ticket.observed):
+            if cap != body.max_tokens:
+                self._call.reply_headers += b"x-backstay-max-output-tokens: %d\r\n" % cap
+            cap_output(self._api, body, cap)
 
     # Queue
 
     def _queue(self, now: float) -> None:
         traffic, ticket = self._traffic, self._ticket
-        traffic.retries.note_request(now)
+        traffic.retries.requests += 1
         shed = traffic.scheduler.submit(ticket, now)
         if ticket.replica is not None:
             self.attempt(now)
             return
         if shed is not None:
-            shed.owner.refuse(endings.shed(self._lane))
+            shed.owner.refuse(endings.shed(traffic.scheduler.lanes[ticket.lane].name))
         traffic.dispatch()
         traffic.fleet.hurry(now)
 
@@ -161,10 +166,11 @@ class Request:
         if ticket.queued_s:
             self._queue_s += now - ticket.queued_s
             ticket.queued_s = 0.0
+        api, link = self._api, traffic.fleet.links[ticket.replica]
         headers, payload = traffic.outbound.build(self._call, body, self._model)
-        link = traffic.fleet.links[ticket.replica]
-        self._attempt = Attempt(self, self._api, link, headers, payload)
-        self._attempt.start(now)
+        head = link.pool.head(api.path, payload, headers)
+        attempt = self._attempt = Attempt(self, api, link, Answer(api), head, payload)
+        attempt.start(now)
 
     def conclude(self, attempt: Attempt, verdict: Verdict) -> None:
         """An attempt has ended. Its verdict decides the blame, the retry and the reply."""
@@ -224,15 +230,22 @@ class Request:
 
     # Relay
 
-    def relay(self, attempt: Attempt, data: bytes, tokens: int) -> None:
-        if tokens:
-            self._progress_s = attempt.link.heard_s = monotonic()
-            self._traffic.scheduler.grow(self._ticket, tokens)
+    def relay(self, attempt: Attempt, data: bytes) -> None:
         if attempt.flowing:
             self._caller.write(data)
-        else:
-            attempt.flowing, self._first_token_s = True, monotonic()
-            self._caller.begin(200, attempt.headers + self._labels(attempt), data)
+            return
+        attempt.flowing, self._first_token_s = True, monotonic()
+        self._caller.begin(200, attempt.headers + self._labels(attempt), data)
+        if self._ticket.slots == 1:
+            attempt.write_chunk = self._caller.chunk_writer()
+        self._note_output(attempt, attempt.tokens, self._first_token_s)
+
+    def _note_output(self, attempt: Attempt, output_tokens: int, now: float) -> None:
+        growth = self._input_tokens + output_tokens - self._ticket.tokens
+        if growth > 0:
+            self._traffic.scheduler.grow(self._ticket, growth)
+            if attempt.is_stream:
+                self._progress_s = attempt.link.heard_s = now
 
     def caller_paused(self, paused: bool) -> None:
         if self._attempt is not None:
@@ -287,7 +300,8 @@ class Request:
         attempt = self._attempt
         if attempt is not None:
             attempt.stop(Verdict.CANCELLED)
-        self._settle(endings.LEFT, endings.why_left(monotonic() - self._progress_s), attempt)
+        silence_s = monotonic() - (self._progress_s or self._arrived_s)
+        self._settle(endings.LEFT, endings.why_left(silence_s), attempt)
 
     def tick(self, now: float) -> None:
         """About once a second. A timer for each request would cost more than these visits."""
@@ -297,16 +311,16 @@ class Request:
         if attempt is None or body is None:
             return
         if self._first_token_s is not None:
+            self._note_output(attempt, attempt.tokens, now)
             # One long answer that is plainly flowing must not keep a breaker half open.
             breaker = attempt.link.replica.breaker
-            flowed_s = self._progress_s - self._first_token_s
+            flowed_s = (self._progress_s or 0) - self._first_token_s
             if breaker.is_probe(ticket) and flowed_s >= breaker.cooldown_s:
                 breaker.succeed(ticket)
         elif self._api.output_fields and not body.stream:
             running_s = now - self._arrived_s - self._queue_s
             output = int(min(running_s * PLAIN_TOKENS_PER_S, body.max_tokens or math.inf))
-            tokens = self._input_tokens + output * ticket.slots
-            self._traffic.scheduler.grow(ticket, tokens - ticket.tokens)
+            self._note_output(attempt, output * ticket.slots, now)
 
     def _arm_deadline(self, now: float) -> None:
         if self._timer is not None:
@@ -321,20 +335,23 @@ class Request:
         traffic, ticket, now = self._traffic, self._ticket, monotonic()
         traffic.live.remove(self)
         self._caller.listener = ticket.owner = None
-        for pending in (self._waiting, self._timer):
-            if pending is not None:
-                pending.cancel()
+        if self._waiting is not None:
+            self._waiting.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         used_input, used_output = endings.tokens_used(attempt, status, self._input_tokens)
         if self._admitted:
-            self._blame(now)
-            if attempt is not None:
+            if self._failure is not None:
+                self._blame(now)
+            if attempt is not None and status != 200:
                 attempt.link.replica.breaker.leave(ticket)
             traffic.scheduler.release(ticket, used_output)
-            self._settle_quotas(status, used_input + used_output, now)
+            self._tenant.release(ticket.caller[1])
+            if self._tenant.is_limited:
+                self._settle_quotas(status, used_input + used_output, now)
         if not self._api.counts_only:
-            duration_s = now - self._arrived_s
-            traffic.timeout.refuses(duration_s, ticket.observed)
-            traffic.scheduler.lanes[ticket.lane].timeout.refuses(duration_s, ticket.observed)
+            if self._lane is not None and now - self._arrived_s > self._lane.observed_deadline_s:
+                self._lane.observe_duration(now - self._arrived_s, ticket.observed)
             traffic.record(self._record(status, reason, attempt, used_input, used_output, now))
         if traffic.scheduler.waiting:
             traffic.dispatch()
@@ -342,7 +359,6 @@ class Request:
     def _settle_quotas(self, status: int, used_tokens: int, now: float) -> None:
         """The caller pays for the tokens used. A refusal spends nothing at all."""
         tenant, user, observed = self._tenant, self._ticket.caller[1], self._ticket.observed
-        tenant.release(user)
         tenant.spend_tokens(used_tokens - self._input_tokens, observed, now)
         if status != 200 and not used_tokens:
             tenant.refund_turn(user, self._session)
@@ -369,7 +385,7 @@ class Request:
             self._api.name,
             self._tenant.name,
             self._model,
-            self._lane,
+            self._lane.name if self._lane else "",
             self._body is not None and self._body.stream,
             200 if attempt is not None and attempt.flowing else status,
             endings.outcome(status, reason),

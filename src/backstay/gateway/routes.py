@@ -11,6 +11,7 @@ from backstay.gateway.caller import Caller
 from backstay.gateway.endings import outcome
 from backstay.gateway.request import Request
 from backstay.gateway.traffic import Traffic, model_not_found
+from backstay.policy.ticket import Ticket
 from backstay.records.request import RequestRecord, new_request_id
 from backstay.wire import apis, http
 from backstay.wire.lenient import dumps
@@ -30,28 +31,35 @@ class Routes:
         path = call.path = call.path.partition(b"?")[0]
         api = call.api = apis.BY_PATH.get(path)
         self._browsers.screen(call)
-        if call.method == b"OPTIONS":
-            return
+        if api is None or call.method != b"POST":
+            self._check_route(call)
+            if call.method == b"OPTIONS" or path in _PROBES:
+                return
+        call.tenant = self._traffic.identity.tenant(call)
+        if call.headers.get(b"content-encoding", b"identity") != b"identity":
+            raise Refusal("unsupported_encoding", "Send the body uncompressed.")
+
+    @staticmethod
+    def _check_route(call: Call) -> None:
+        path, api = call.path, call.api
         if api is None and not (path in _PROBES or (path + b"/").startswith(_MODELS + b"/")):
             served = ", ".join(route.decode() for route in (*apis.BY_PATH, _MODELS))
             message = f"There is no route {quoted(path.decode('latin-1'))}. Use one of {served}."
             raise Refusal("not_found", message)
         allowed = (b"POST",) if api else (b"GET", b"HEAD")
-        if call.method not in allowed:
+        if call.method not in (*allowed, b"OPTIONS"):
             call.reply_headers += b"allow: %b\r\n" % b", ".join(allowed)
             raise Refusal("method_not_allowed", f"Use {allowed[0].decode()} for this route.")
-        if path not in _PROBES:
-            call.tenant = self._traffic.identity.tenant(call)
-        if call.headers.get(b"content-encoding", b"identity") != b"identity":
-            raise Refusal("unsupported_encoding", "Send the body uncompressed.")
 
     def serve(self, caller: Caller, call: Call) -> None:
         if call.refusal is not None:
             self._refuse(caller, call, call.refusal)
         elif call.method == b"OPTIONS":
             caller.reply(200, self._browsers.preflight_headers(call), b"")
-        elif call.api is not None:
-            Request(self._traffic, caller, call, call.api).start()
+        elif call.api is not None and (tenant := call.tenant) is not None:
+            user, session = self._traffic.identity.claims(call)
+            ticket = Ticket((tenant.name, user), tenant.priority)
+            Request(self._traffic, caller, call, call.api, tenant, ticket, session).start()
         elif call.path == b"/healthz":
             caller.reply(200, http.JSON, b'{"status":"alive"}')
         elif call.path == b"/readyz" and self._traffic.can_serve(monotonic()):

@@ -19,8 +19,7 @@ class Turns:
     @asynccontextmanager
     async def take(self, request: Ticket, cost: int) -> AsyncIterator[None]:
         granted = asyncio.Event()
-        ticket = Ticket(granted, request.caller, request.priority, [])
-        ticket.tokens = cost
+        ticket = Ticket(request.caller, request.priority, granted, tokens=cost)
         self._queue.push(ticket, monotonic())
         try:
             self._grant()

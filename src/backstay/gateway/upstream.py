@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol, cast
 from urllib.parse import urlsplit
@@ -16,33 +17,41 @@ CONNECT_TIMEOUT_S = 3.0
 # Engines close an idle connection after 5 s, so ours must go first.
 IDLE_S = 3.0
 _STALE_WITHIN_S = 1.0
+_JOINED_BYTES = 64 * 2**10
 _MAX_HEAD_BYTES = 64 * 2**10
 _MAX_FETCHED_BYTES = 32 * 2**20
 
 
 class Receiver(Protocol):
     def on_data(self, data: bytes, complete: bool) -> None:
-        """Some of the body. The connection's `status` and `headers` are set by now."""
+        """Some of the body. The connection's `status` and headers are known by now."""
 
     def on_lost(self, reason: str) -> None: ...
 
 
 class Connection(asyncio.Protocol):
     __slots__ = (
-        *("_complete", "_head_bytes", "_keep_alive", "_parser", "_parts", "_pool", "_reused"),
-        *("_transport", "headers", "receiver", "since_s", "status"),
+        *("_complete", "_head_bytes", "_headers", "_keep_alive", "_parser", "_parts", "_pool"),
+        *("_reused", "_shortcut", "_transport", "on_body", "on_header", "receiver"),
+        *("shortcut", "since_s", "status"),
     )
     _transport: asyncio.Transport
 
     def __init__(self, pool: "Pool") -> None:
         self._pool = pool
-        self._parser = httptools.HttpResponseParser(self)
+        self._headers: dict[bytes, bytes] = {}
         self._parts: list[bytes] = []
+        # The parser fills these without entering Python (benchmarks/cost, 1 KB requests).
+        self.on_header, self.on_body = self._headers.__setitem__, self._parts.append
+        self._parser = httptools.HttpResponseParser(self)
+        # The receiver may offer to take a read that is one whole chunk, framing and all. It is
+        # asked only while the parser stands between chunks, and says whether it took the read.
+        self.shortcut: Callable[[bytes], bool] | None = None
+        self._shortcut: Callable[[bytes], bool] | None = None
         self._complete, self._keep_alive, self._reused = True, False, False
         self._head_bytes = 0
         self.receiver: Receiver | None = None
         self.status = 0
-        self.headers: dict[bytes, bytes] = {}
         self.since_s = 0.0  # when it was last sent on, or fell idle
 
     @property
@@ -56,9 +65,18 @@ class Connection(asyncio.Protocol):
         return self._reused and silent and monotonic() - self.since_s < _STALE_WITHIN_S
 
     def send(self, receiver: Receiver, head: bytes, body: bytes) -> None:
-        self.receiver, self.status, self.headers = receiver, 0, {}
+        self.receiver, self.status = receiver, 0
+        self._headers.clear()
         self._complete, self._head_bytes, self.since_s = False, 0, monotonic()
-        self._transport.writelines((head, body))
+        if len(body) < _JOINED_BYTES:  # uvloop sends one buffer at once, and queues two
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))
+
+    def header(self, name: bytes) -> bytes | None:
+        """`name` is in lower case."""
+        headers = self._headers
+        return headers.get(name) or next((headers[n] for n in headers if n.lower() == name), None)
 
     def pause(self, paused: bool) -> None:
         if not self._transport.is_closing():
@@ -66,7 +84,8 @@ class Connection(asyncio.Protocol):
 
     def release(self) -> None:
         """Done with the answer. Its last bytes may still be on their way."""
-        self.receiver, self._reused, self.since_s = None, True, monotonic()
+        self.receiver = self.shortcut = self._shortcut = None
+        self._reused, self.since_s = True, monotonic()
         if not self._complete:
             self._pool.finishing.add(self)
         elif self._keep_alive and not self._transport.get_write_buffer_size():
@@ -76,7 +95,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Closing is how an engine is told to stop generating."""
-        self.receiver = None
+        self.receiver = self.shortcut = self._shortcut = None
         self._pool.forget(self)
         self._transport.abort()
 
@@ -84,6 +103,12 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        shortcut = self._shortcut
+        if shortcut is None or not shortcut(data):
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        self._shortcut = None
         if self._complete:  # nothing was asked for
             self.close()
             return
@@ -98,21 +123,24 @@ class Connection(asyncio.Protocol):
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self._fail("its reply's headers are too large")
         elif parts or self._complete:
-            data = b"".join(parts)
+            last, body = parts[-1] if parts else b"", b"".join(parts)
             parts.clear()
             if receiver is not None:
-                receiver.on_data(data, self._complete)
+                receiver.on_data(body, self._complete)
+                if self.shortcut and last.endswith(b"\n\n") and data.endswith(last + b"\r\n"):
+                    self._shortcut = self.shortcut
             elif self._complete:
                 self._pool.forget(self)
                 self.release()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        receiver, self.receiver = self.receiver, None
+        receiver = self.receiver
+        self.receiver = self.shortcut = self._shortcut = None
         self._pool.forget(self)
         del self._parser  # it refers back to us
         if receiver is None:
             return
-        framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+        framed = self.header(b"content-length") or self.header(b"transfer-encoding")
         if self.status and not framed and exc is None:
             self._complete, self._keep_alive = True, False
             receiver.on_data(b"", True)
@@ -127,17 +155,10 @@ class Connection(asyncio.Protocol):
 
     # The parser's callbacks.
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:
-            self.headers[name.lower()] = value
-
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         self.status = status if status >= 200 else 0
         self._keep_alive = self._parser.should_keep_alive()
-
-    def on_body(self, data: bytes) -> None:
-        self._parts.append(data)
 
     def on_message_complete(self) -> None:
         self._complete = self.status > 0

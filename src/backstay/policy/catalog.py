@@ -36,6 +36,7 @@ class Catalog:
         self._replicas = replicas
         self._lanes = lanes
         self.models: dict[str, Model] = {}  # by name and by alias
+        self.serving: dict[tuple[str, int], list[Replica]] = {}  # by model and lane
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -49,6 +50,11 @@ class Catalog:
         models = {
             name: Model(name, replicas, self._lanes, self._config)
             for name, replicas in serving.items()
+        }
+        self.serving = {
+            (name, lane): replicas
+            for name, model in models.items()
+            for lane, replicas in enumerate(model.by_lane)
         }
         self.models = {alias: models[name] for alias, name in aliases.items()} | models
         for name, own in self._config.models.items():

@@ -24,22 +24,29 @@ class Reservation:
 
 
 class Lane:
-    def __init__(self, own: LaneConfig, pools: set[str], ageing_s: float) -> None:
+    def __init__(self, own: LaneConfig, pools: set[str], config: Config) -> None:
+        limits = config.limits
         self.name = own.name
         self.pools = pools
         self.size = Limit("max_input_tokens", own.max_input_tokens, own.observe, "lane.")
         self.concurrency = Limit("concurrency", own.concurrency, own.observe, "lane.")
-        self.timeout = Limit("timeout", own.timeout, own.observe, "lane.")
+        self._timeouts = (
+            Limit("timeout", own.timeout, own.observe, "lane."),
+            Limit("request_timeout", limits.request_timeout, limits.observe),
+        )
+        self.deadline_s = min(timeout.enforced for timeout in self._timeouts)
+        self.observed_deadline_s = min(timeout.value for timeout in self._timeouts)
         self.queue_limit = own.queue
-        self.queue = FairQueue(ageing_s)
+        self.queue = FairQueue(config.priority_ageing)
         # These have had their turn in the queue, and go before it.
         self.returning: dict[Ticket, None] = {}
         self.reservations: dict[Route, Reservation] = {}
         self.running = 0
+        self.waiting = 0  # in the queue, returning or reserving
 
-    @property
-    def waiting(self) -> int:
-        return self.queue.size + len(self.returning) + len(self.reservations)
+    def observe_duration(self, duration_s: float, observed: list[str]) -> None:
+        for timeout in self._timeouts:
+            timeout.refuses(duration_s, observed)
 
 
 def build_lanes(config: Config) -> list[Lane]:
@@ -47,6 +54,4 @@ def build_lanes(config: Config) -> list[Lane]:
     lanes = sorted(config.lanes or [_ONLY_LANE], key=lambda lane: lane.max_input_tokens or 2**63)
     named = {lane.pool for lane in lanes} - {"default"}
     common = {replica.pool for replica in config.replicas if replica.pool not in named}
-    return [
-        Lane(lane, {lane.pool} if lane.pool else common, config.priority_ageing) for lane in lanes
-    ]
+    return [Lane(lane, {lane.pool} if lane.pool else common, config) for lane in lanes]

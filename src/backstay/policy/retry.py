@@ -22,14 +22,14 @@ class RetryPolicy:
         self._share = config.budget
         capacity = config.min_per_second * _SAVED_S + config.budget * _SAVED_REQUESTS
         self._budget = Bucket(capacity, config.min_per_second, now)
-
-    def note_request(self, now: float) -> None:
-        self._budget.spend(-self._share, now)
+        self.requests = 0  # count each one here; it is paid in when a retry is next wanted
 
     def allows(self, verdict: Verdict, attempts: int, now: float) -> bool:
         """Spends from the budget if the answer is yes."""
         if attempts >= self._attempts:
             return False
+        self._budget.spend(-self._share * self.requests, now)
+        self.requests = 0
         if verdict in _BUDGETED and self._budget.level(now) >= 1:
             self._budget.spend(1, now)
             return True

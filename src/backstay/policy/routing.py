@@ -1,11 +1,14 @@
 """Chooses the replica for a request: of those with room, the one with fewest tokens in flight."""
 
+from operator import attrgetter
+
 from backstay.policy.lanes import Reservation
 from backstay.policy.replica import Replica
 from backstay.policy.ticket import Ticket
 
 # The best of this many is as good as the best of a thousand, and costs the same in any fleet.
 _MOST_COMPARED = 16
+_TOKENS = attrgetter("tokens")
 
 
 def able(replicas: list[Replica], ticket: Ticket, now: float) -> list[Replica]:
@@ -18,24 +21,18 @@ def choose(
     replicas: list[Replica], ticket: Ticket, reservation: Reservation | None, turn: int, now: float
 ) -> Replica | None:
     """`turn` rotates the search, so that equally idle replicas take requests in turn."""
+    if not replicas:
+        return None
     kept = reservation.replica if reservation and ticket.tokens > reservation.spare_tokens else None
-    is_long, slots, tokens = ticket.lane > 0, ticket.slots, ticket.tokens
-    count = len(replicas)
-    for state in ("ready", "silent"):
-        best, compared, any_serves = None, 0, False
-        for offset in range(turn, turn + count):
-            replica = replicas[offset % count]
-            if best is not None and replica.tokens >= best.tokens:
-                compared += 1
-            elif _serves(replica, state, ticket, now):
-                any_serves = True
-                if replica is not kept and replica.has_room(is_long, slots, tokens):
-                    best, compared = replica, compared + 1
-            if compared >= _MOST_COMPARED or (best is not None and not best.tokens):
-                break
-        if any_serves:
-            return best
-    return None
+    turn %= len(replicas)
+    nearby = replicas[turn : turn + _MOST_COMPARED]
+    nearby += replicas[: min(turn, _MOST_COMPARED - len(nearby))]
+    best, size = min(nearby, key=_TOKENS), (ticket.lane > 0, ticket.slots, ticket.tokens)
+    if _serves(best, "ready", ticket, now) and best is not kept and best.has_room(*size):
+        return best
+    others = able(replicas[turn:] + replicas[:turn], ticket, now)
+    roomy = [replica for replica in others if replica is not kept and replica.has_room(*size)]
+    return min(roomy, key=_TOKENS, default=None)
 
 
 def _serves(replica: Replica, state: str, ticket: Ticket, now: float) -> bool:

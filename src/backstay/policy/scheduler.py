@@ -24,6 +24,7 @@ class Scheduler:
         self.running = self.waiting = 0
         self._concurrency = Limit("global_concurrency", limits.global_concurrency, limits.observe)
         self._turn = 0
+        self._observes = bool(limits.observe) or any(lane.observe for lane in config.lanes)
         short, *longer = self.lanes
         for replica in self.replicas:
             if replica.pool in short.pools and any(replica.pool in lane.pools for lane in longer):
@@ -53,14 +54,15 @@ class Scheduler:
                 )
             self.release(shed)
         lane.queue.push(ticket, now)
-        self.waiting += 1
+        self._count_waiting(lane, 1)
         return shed
 
     def resubmit(self, ticket: Ticket, now: float) -> None:
         """Put a released ticket at the head of its lane, for another attempt."""
-        self.lanes[ticket.lane].returning[ticket] = None
+        lane = self.lanes[ticket.lane]
+        lane.returning[ticket] = None
         ticket.queued_s = now
-        self.waiting += 1
+        self._count_waiting(lane, 1)
 
     def grow(self, ticket: Ticket, tokens: int) -> None:
         """A running request has produced more output."""
@@ -84,12 +86,12 @@ class Scheduler:
                 lane.queue.charge(ticket, output_tokens)
         elif ticket in lane.returning:
             del lane.returning[ticket]
-            self.waiting -= 1
+            self._count_waiting(lane, -1)
         elif (reservation := lane.reservations.get(ticket.route)) and reservation.ticket is ticket:
             del lane.reservations[ticket.route]
-            self.waiting -= 1
+            self._count_waiting(lane, -1)
         elif lane.queue.remove(ticket):
-            self.waiting -= 1
+            self._count_waiting(lane, -1)
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Start every waiting ticket that now has room."""
@@ -119,16 +121,21 @@ class Scheduler:
     def able(self, ticket: Ticket, now: float) -> list[Replica]:
         return routing.able(self._candidates(ticket), ticket, now)
 
+    def _count_waiting(self, lane: Lane, change: int) -> None:
+        lane.waiting += change
+        self.waiting += change
+
     def _candidates(self, ticket: Ticket) -> list[Replica]:
-        model = self.catalog.models.get(ticket.route[0])
-        return model.by_lane[ticket.lane] if model and model.name == ticket.route[0] else []
+        return self.catalog.serving.get((ticket.route[0], ticket.lane), [])
 
     def _is_open(self, index: int) -> bool:
         lane, most = self.lanes[index], self._concurrency.enforced
         if lane.running >= lane.concurrency.enforced or self.running >= most:
             return False
+        if not index:
+            return True
         long_running = self.running - self.lanes[0].running
-        return not index or not long_running or long_running + 1 < most
+        return not long_running or long_running + 1 < most
 
     def _dispatch_lane(self, index: int, started: list[Ticket], now: float, most: int) -> None:
         lane = self.lanes[index]
@@ -139,7 +146,7 @@ class Scheduler:
             if len(started) < most and self._is_open(index) and self._start(ticket, lane, now):
                 if lane.returning.pop(ticket, False) is False:
                     del lane.reservations[ticket.route]
-                self.waiting -= 1
+                self._count_waiting(lane, -1)
                 started.append(ticket)
         blocked: set[Route] = set()
         while len(started) < most and self._is_open(index):
@@ -148,7 +155,7 @@ class Scheduler:
                 return
             if self._start(head, lane, now):
                 lane.queue.serve(head)
-                self.waiting -= 1
+                self._count_waiting(lane, -1)
                 started.append(head)
             elif not self._reserve(head, lane, now):
                 blocked.add(head.route)
@@ -175,18 +182,17 @@ class Scheduler:
         if reservation and reservation.replica is replica:
             reservation.spare_tokens -= ticket.tokens
             ticket.overtook = reservation, ticket.tokens
-        shares = replica.slots > 0
         ticket.replica = replica
         replica.hold(ticket.lane > 0, ticket.slots, ticket.tokens)
         replica.breaker.enter(ticket, ticket.caller)
         self._turn += 1
         lane.running += 1
         self.running += 1
-        # These act only when they observe: an enforced one would have stopped the start.
-        lane.concurrency.refuses(lane.running, ticket.observed)
-        self._concurrency.refuses(self.running, ticket.observed)
-        if shares:
-            replica.batch_limit.refuses(replica.tokens, ticket.observed)
+        if self._observes:  # an enforced limit would have stopped the start
+            lane.concurrency.refuses(lane.running, ticket.observed)
+            self._concurrency.refuses(self.running, ticket.observed)
+            if replica.slots > ticket.slots:
+                replica.batch_limit.refuses(replica.tokens, ticket.observed)
         return True
 
 

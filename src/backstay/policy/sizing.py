@@ -1,6 +1,7 @@
 """What a prompt's size means: whether to count it exactly, refuse it, and which lane takes it."""
 
 import math
+from bisect import bisect_left
 
 from msgspec import Struct
 
@@ -8,6 +9,7 @@ from backstay.config.schema import Limits
 from backstay.policy.catalog import Model
 from backstay.policy.lanes import Lane
 from backstay.policy.limit import Limit
+from backstay.policy.ticket import Ticket
 from backstay.wire.body import Body
 from backstay.wire.refusal import Refusal
 
@@ -42,6 +44,8 @@ class SizeRules:
     def __init__(self, limits: Limits, lanes: list[Lane]) -> None:
         self._input = Limit("max_input_tokens", limits.max_input_tokens, limits.observe)
         self._output = Limit("max_output_tokens", limits.max_output_tokens, limits.observe)
+        self.caps_output = limits.max_output_tokens is not None
+        self._output_room = self._output.enforced if self._output.enforced < math.inf else 0
         self._last_lane = lanes[-1].size
         self._borders = [lane.size.value for lane in lanes[:-1]]
         self._most = min(self._input.value, self._last_lane.value)
@@ -50,20 +54,26 @@ class SizeRules:
     def max_input_tokens(self, model: Model) -> float:
         return min(self._input.enforced, self._last_lane.enforced, model.contexts[-1])
 
-    def needs_count(self, body: Body, model: Model) -> bool:
-        """Whether a limit lies so near that the estimate cannot decide."""
+    def rough(self, body: Body, model: Model) -> Size | None:
+        """The estimate, or None where a limit lies so near that the prompt must be counted."""
+        estimate = body.estimate
+        is_small = estimate.ceiling < self.smallest_limit and not estimate.media
+        if is_small and estimate.likely * _NEAR + self._output_room < model.contexts[0]:
+            return Size(estimate.likely, estimate.floor)
+        return None if self._is_near(body, model) else estimated(body, model)
+
+    def _is_near(self, body: Body, model: Model) -> bool:
         estimate = body.estimate
         media = estimate.media * model.image_tokens
         low, high = estimate.floor + media, estimate.likely * _NEAR + media
         # An operator's limit must hold against any text, so only the true ceiling clears it.
         if estimate.ceiling + media > self._most >= low:
             return True
-        output = self._output.enforced if self._output.enforced < math.inf else 0
-        if high + output < min(self.smallest_limit, model.contexts[0]):
-            return False
         if low > min(self._input.enforced, self._last_lane.enforced):
             return False
-        if body.prompts == 1 and any(estimate.floor <= c < high + output for c in model.contexts):
+        if body.prompts == 1 and any(
+            estimate.floor <= c < high + self._output_room for c in model.contexts
+        ):
             return True
         high = min(high, estimate.ceiling + media)
         return any(estimate.likely // _NEAR + media <= border < high for border in self._borders)
@@ -77,9 +87,9 @@ class SizeRules:
             return False
         return size.surely <= model.contexts[-1] or not _must_fit_whole(body)
 
-    def check(self, body: Body, model: Model, size: Size, observed: list[str]) -> None:
-        """Raises Refusal."""
-        if not self.fits(body, model, size, observed):
+    def place(self, ticket: Ticket, body: Body, model: Model, size: Size) -> None:
+        """Give a ticket its lane and its route. Raises Refusal."""
+        if not self.fits(body, model, size, ticket.observed):
             about = "" if size.exact else "about "
             raise Refusal(
                 "input_too_long",
@@ -88,27 +98,14 @@ class SizeRules:
                 "window. Shorten it or split it; POST /v1/tokens/count measures a request.",
                 next((name for name in ("messages", "prompt") if name in body.fields), "input"),
             )
+        ticket.lane = bisect_left(self._borders, size.tokens)
+        ticket.route = model.name, _least_context(body, model, size) if model.contexts[1:] else 0
 
     def lane(self, size: Size) -> int:
-        index = 0
-        for border in self._borders:
-            index += size.tokens > border
-        return index
-
-    def least_context(self, body: Body, model: Model, size: Size) -> int:
-        """The context that a replica needs for this request, or 0 if any of the model's has it."""
-        contexts = model.contexts
-        if len(contexts) == 1 or body.prompts > 1:
-            return 0
-        wanted = size.tokens + (body.max_tokens or 1)
-        if wanted <= contexts[0]:
-            return 0
-        return int(min(next((c for c in contexts if c >= wanted), contexts[-1]), 2**62))
+        return bisect_left(self._borders, size.tokens)
 
     def output_cap(self, body: Body, model: Model, size: Size, observed: list[str]) -> int | None:
         """The most tokens for each answer of the request, or None if no limit is enforced."""
-        if self._output.value == math.inf:
-            return None
         answers = body.prompts * body.choices
         asked = math.inf if body.max_tokens is None else body.max_tokens * answers
         if not self._output.refuses(min(asked, 2**62), observed):
@@ -116,6 +113,14 @@ class SizeRules:
         # Some engines refuse a `max_tokens` that overruns the context rather than stop there.
         room = model.contexts[-1] - size.tokens // body.prompts - 1
         return int(max(1, min(self._output.value // answers, room if room > 0 else math.inf)))
+
+
+def _least_context(body: Body, model: Model, size: Size) -> int:
+    """The context that a replica needs for this request, or 0 if any of the model's has it."""
+    contexts, wanted = model.contexts, size.tokens + (body.max_tokens or 1)
+    if wanted <= contexts[0] or body.prompts > 1:
+        return 0
+    return int(min(next((c for c in contexts if c >= wanted), contexts[-1]), 2**62))
 
 
 def _must_fit_whole(body: Body) -> bool:

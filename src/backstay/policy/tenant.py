@@ -43,6 +43,10 @@ class Tenant:
         self._concurrency = Limit("concurrency", own.concurrency, own.observe, "tenant.")
         self._per_user = Limit("per_user_concurrency", limits.per_user_concurrency, limits.observe)
         self._per_session = Limit("per_session_turns", limits.per_session_turns, limits.observe)
+        counts = (self._concurrency, self._per_user, self._per_session)
+        self.is_limited = bool(own.rate or quota or self._user_rate) or any(
+            limit.value < math.inf for limit in counts
+        )
 
     def lists(self, *names: str) -> bool:
         return self.models is None or not self.models.isdisjoint(names)
@@ -78,13 +82,17 @@ class Tenant:
 
     def admit(self, user: str, session: str, tokens: int, observed: list[str], now: float) -> None:
         """Raises Refusal. Every admitted request must reach `release`."""
-        self.check(user, session, tokens, observed, now)
+        if self.is_limited:
+            self.check(user, session, tokens, observed, now)
+            self._spend(user, session, tokens, observed, now)
         self.in_flight += 1
         if user:
             self.users[user] = self.users.get(user, 0) + 1
-            if self._user_rate:
-                bucket = self._user_buckets.get(user) or _bucket(self._user_rate, now)
-                _remember(self._user_buckets, user, bucket)
+
+    def _spend(self, user: str, session: str, tokens: int, observed: list[str], now: float) -> None:
+        if user and self._user_rate:
+            bucket = self._user_buckets.get(user) or _bucket(self._user_rate, now)
+            _remember(self._user_buckets, user, bucket)
         if session and self._per_session.value < math.inf:
             _remember(self._turns, (user, session), self._turns.get((user, session), 0) + 1)
         if self._rate or self._user_rate:

@@ -5,10 +5,10 @@ Neither a 200 nor `[DONE]` proves a finish. Only each API's own word for one doe
 
 import re
 from enum import Enum, auto
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from backstay.wire import sse
 from backstay.wire.apis import Api
@@ -31,6 +31,10 @@ class Event(Enum):
 TOKEN, OTHER = Event.TOKEN, Event.OTHER  # a global is found faster than an enum's member
 
 
+_MOST_TOKENS = 2**40
+_Count = Annotated[int, Meta(ge=0, lt=_MOST_TOKENS)]
+
+
 class _Choice(Struct, gc=False):
     finish_reason: str | None = None
     index: int = 0
@@ -39,14 +43,36 @@ class _Choice(Struct, gc=False):
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
 
 
 class _Completion(Struct, gc=False):
     choices: list[_Choice]
     usage: _Usage | None = None
     error: None = None  # anything else fails the decode, and takes the careful path
+
+
+class _TokenDelta(Struct, frozen=True, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[()] | None = None
+
+
+class _TokenChoice(Struct, gc=False):
+    delta: _TokenDelta = _TokenDelta()
+    text: str | None = None
+    index: Literal[0] = 0
+    finish_reason: None = None
+
+
+class Token(Struct, gc=False):
+    """An event that only adds text to the first choice. Any other fails to decode as this."""
+
+    choices: tuple[_TokenChoice]
+    usage: None = None
+    error: None = None
 
 
 class _Envelope(Struct, gc=False):
@@ -57,28 +83,23 @@ class _Envelope(Struct, gc=False):
 
 
 _decode_completion = msgspec.json.Decoder(_Completion).decode
+decode_token = msgspec.json.Decoder(Token).decode
 _decode_envelope = msgspec.json.Decoder(_Envelope).decode
 
 
-class Answer:
+class Answer(Struct, gc=False):
     """One attempt's answer, streamed or plain."""
 
-    __slots__ = (
-        *("_api", "_finished", "_tail", "_unfinished", "error", "error_body", "error_status"),
-        *("input_tokens", "output_tokens", "sequence_number"),
-    )
-
-    def __init__(self, api: Api) -> None:
-        self._api = api
-        self._tail = b""
-        self._unfinished: set[object] = set()  # choices that have begun and not ended
-        self._finished: set[object] = set()
-        self.input_tokens: int | None = None  # as the engine counts them, if it says
-        self.output_tokens: int | None = None
-        self.error: str | None = None
-        self.error_status: int | None = None
-        self.error_body = b""
-        self.sequence_number = 0  # of the next event, in the Responses API
+    _api: Api
+    input_tokens: int | None = None  # as the engine counts them, if it says
+    output_tokens: int | None = None
+    error: str | None = None
+    error_status: int | None = None
+    error_body: bytes = b""
+    sequence_number: int = 0  # of the next event, in the Responses API
+    _unfinished: set[object] = set()  # choices that have begun
+    _finished: set[object] = set()
+    _tail: bytes = b""
 
     @property
     def finished(self) -> bool:
@@ -86,7 +107,7 @@ class Answer:
 
     def read_event(self, event: bytes) -> Event:
         if self._api.shape == "openai":
-            # Once for each token of every stream (benchmarks/cost.py, streamed events).
+            # Once for each token of every stream (benchmarks/cost, streamed events).
             try:
                 completion = _decode_completion(event[5:])
             except (ValueError, RecursionError):
@@ -163,8 +184,7 @@ class Answer:
 
     def _read_completion(self, completion: _Completion) -> Event:
         if (usage := completion.usage) is not None:
-            self.input_tokens = _count(usage.prompt_tokens)
-            self.output_tokens = _count(usage.completion_tokens)
+            self.input_tokens, self.output_tokens = usage.prompt_tokens, usage.completion_tokens
         kind = OTHER
         for choice in completion.choices:
             delta = choice.delta
@@ -222,7 +242,7 @@ def _has_output(delta: dict[str, Any]) -> bool:
 
 
 def _count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**40 else None
+    return value if type(value) is int and 0 <= value < _MOST_TOKENS else None
 
 
 def _object(data: bytes) -> dict[str, Any]:
@@ -252,5 +272,7 @@ def _loose_completion(value: dict[str, Any]) -> _Completion:
             for choice in (choices if isinstance(choices, list) else ())
             if isinstance(choice, dict)
         ],
-        _Usage(usage.get("prompt_tokens"), usage.get("completion_tokens")) if usage else None,
+        _Usage(_count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens")))
+        if usage
+        else None,
     )

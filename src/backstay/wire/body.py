@@ -1,17 +1,19 @@
 """Reads a request's body: the few fields that the gateway needs, and the rest left as it came."""
 
 import json
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
+from msgspec.json import Decoder
 
-from backstay.wire.apis import COMPLETIONS, RERANK, RESPONSES, Api
+from backstay.wire.apis import CHAT, COMPLETIONS, RERANK, RESPONSES, Api
 from backstay.wire.lenient import loads, split_fields
-from backstay.wire.prompt import MAX_DEPTH, Estimate, Prompt, check_depth, too_deep
+from backstay.wire.prompt import MAX_DEPTH, Estimate, Prompt, check_depth, estimate_json, too_deep
 from backstay.wire.refusal import invalid, quoted
 
 MAX_FIELDS = 256
 MAX_CHOICES = 1024
+_MOST_TOKENS = 2**40
 
 _TYPE_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
 
@@ -38,7 +40,7 @@ _UNUSUAL = frozenset((*_GATEWAY_ONLY, *_CHOICE_FIELDS, "vllm_xargs", "metadata")
 
 
 class Body(Struct, gc=False):
-    fields: dict[str, Raw]  # in the caller's order; what goes upstream
+    source: bytes | dict[str, Raw]  # the caller's own bytes, until a field must be read or changed
     model: str | None
     stream: bool
     user: str | None
@@ -47,9 +49,60 @@ class Body(Struct, gc=False):
     prompts: int = 1  # a batch holds several
     choices: int = 1  # answers asked for each prompt
 
+    @property
+    def fields(self) -> dict[str, Raw]:
+        """In the caller's order, each once. They are what goes upstream."""
+        if isinstance(self.source, bytes):
+            self.source = split_fields(self.source)
+        return self.source
+
+
+class _TextMessage(Struct, forbid_unknown_fields=True, gc=False):
+    role: str
+    content: str
+
+
+_Tokens = Annotated[int, Meta(gt=0, le=_MOST_TOKENS)]
+
+
+class _SimpleChat(Struct, forbid_unknown_fields=True, gc=False):
+    messages: Annotated[list[_TextMessage], Meta(min_length=1)]
+    model: Annotated[str, Meta(min_length=1)]
+    stream: bool = False
+    user: str | None = None
+    max_tokens: _Tokens = 0
+    max_completion_tokens: _Tokens = 0
+    # Typed so that nothing deep can hide in them.
+    stream_options: dict[str, bool] | None = None
+    stop: str | list[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    n: Literal[1] = 1
+
+
+_decode_simple_chat = Decoder(_SimpleChat).decode
+
 
 def read_body(api: Api, data: bytes, scan_above_bytes: float) -> Body:
-    """Raises Refusal. The caller's fields go upstream once each, so no duplicate slips past."""
+    """Raises Refusal. `scan_above_bytes` is the smallest limit on a prompt's tokens."""
+    estimate = estimate_json(data)
+    if api is CHAT and estimate.ceiling < scan_above_bytes:
+        # A chat of plain text that is under every limit, whichever of two equal keys an engine
+        # reads, is checked in one pass and not taken apart (benchmarks/cost, 1 KB requests).
+        try:
+            chat = _decode_simple_chat(data)
+        except ValueError:
+            pass
+        else:
+            max_tokens = max(chat.max_tokens, chat.max_completion_tokens) or None
+            return Body(data, chat.model, chat.stream, chat.user, max_tokens, estimate)
+    return _read_any(api, data, scan_above_bytes)
+
+
+def _read_any(api: Api, data: bytes, scan_above_bytes: float) -> Body:
     fields, values, prompt = _decode(data)
     _require_prompt(api, values)
     body = Body(
@@ -158,7 +211,7 @@ def _max_tokens(api: Api, fields: dict[str, Raw], values: dict[str, Any]) -> int
         if name in values and (asked := _whole_number(values, name)) is not None:
             # Some engines take -1 or 0 for "no limit". With `echo`, 0 scores a prompt.
             unbounded |= asked < 0 or (asked == 0 and "echo" not in fields)
-            most = min(max(most or 0, asked), 2**40)
+            most = min(max(most or 0, asked), _MOST_TOKENS)
     return None if unbounded else most
 
 

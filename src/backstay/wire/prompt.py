@@ -90,20 +90,27 @@ class Prompt:
 
     def estimate(self, scan_above_bytes: float) -> Estimate:
         """A prompt of fewer bytes than any limit has tokens is judged by its length alone."""
-        text = "\n".join(self._texts)
+        text, keys, numbers = "\n".join(self._texts), self._keys, self._numbers
         size = len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
-        keys, numbers = self._keys, self._numbers
-        margin = numbers + keys * _MOST_TOKENS_PER_KEY + (_MOST_TEMPLATE_TOKENS if keys else 2)
-        if size + margin > scan_above_bytes:
+        frame, ceiling = numbers, size + numbers + 2
+        if keys:
+            frame += keys * 2 + _TEMPLATE_TOKENS
+            ceiling += keys * _MOST_TOKENS_PER_KEY + _MOST_TEMPLATE_TOKENS
+        if ceiling > scan_above_bytes:
             floor, likely = _scan(text)
+            floor += numbers // 2 if keys else numbers  # a bare list of numbers is token ids
         else:
             floor, likely = 0, (len(text) + 3) // 4 + (size - len(text)) * 2 // 3
         for aside in self._asides:
             likely += _scan(aside)[1]
-            size += len(aside.encode(errors="surrogatepass"))
-        frame = numbers + keys * 2 + (_TEMPLATE_TOKENS if keys else 0)
-        floor += numbers // 2 if keys else numbers  # a bare list of numbers is token ids
-        return Estimate(floor, likely + frame, size + margin, self._media, frame)
+            ceiling += len(aside.encode(errors="surrogatepass"))
+        return Estimate(floor, likely + frame, ceiling, self._media, frame)
+
+
+def estimate_json(data: bytes) -> Estimate:
+    """For a chat of plain text, from its size alone. Its JSON stands in for its template."""
+    likely = len(data) // (4 if data.isascii() else 2)
+    return Estimate(0, likely, len(data) + _MOST_TEMPLATE_TOKENS, 0, _TEMPLATE_TOKENS)
 
 
 def _is_text_source(item: object) -> bool:

@@ -19,9 +19,13 @@ class EventSplitter:
     def __init__(self) -> None:
         self._rest = bytearray()
 
+    @property
+    def is_between_events(self) -> bool:
+        return not self._rest
+
     def feed(self, data: bytes) -> list[bytes]:
         rest = self._rest
-        # Nearly every read is one event of one line (benchmarks/cost.py, streamed events).
+        # Nearly every read is one event of one line (benchmarks/cost, streamed events).
         if not rest and data.find(b"\n") == len(data) - 2 and data.endswith(b"\n\n"):
             return [data]
         searched = max(0, len(rest) - 3)
