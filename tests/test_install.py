@@ -26,7 +26,8 @@ def test_serve_and_demo_work_from_an_install(source, tmp_path):
         run(pip, "wheel", "--no-deps", ROOT)
     run(pip, "install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
 
-    assert json.loads(run(backstay, "demo", "--duration", "5", "--json"))["completed"] > 0
+    tally = json.loads(run(backstay, "demo", "--duration", "5", "--json").splitlines()[-1])
+    assert tally["callers"][0]["answered"] > 0
 
     def start(*arguments):
         return subprocess.Popen(
@@ -36,13 +37,14 @@ def test_serve_and_demo_work_from_an_install(source, tmp_path):
     def url_of(process):
         return next(word for word in process.stdout.readline().split() if word.startswith("http"))
 
-    with start("sim", "--listen", "127.0.0.1:0") as sim:
-        with start("serve", "--replica", url_of(sim), "--listen", "0", "--admin", "0") as served:
-            try:
-                url = url_of(served)
-                wait_until(lambda: httpx.get(f"{url}/readyz").is_success)
-                assert httpx.post(f"{url}/v1/completions", json={"prompt": "Hi"}).json()["choices"]
-            finally:
-                served.terminate()
-                sim.terminate()
+    sim = start("sim", "--listen", "127.0.0.1:0")
+    served = start("serve", "--replica", url_of(sim), "--listen", "0", "--admin", "0")
+    with sim, served:
+        try:
+            url = url_of(served)
+            wait_until(lambda: httpx.get(f"{url}/readyz").is_success)
+            assert httpx.post(f"{url}/v1/completions", json={"prompt": "Hi"}).json()["choices"]
+        finally:
+            served.terminate()
+            sim.terminate()
     assert served.returncode == 0
