@@ -139,3 +139,13 @@ async def test_capacity_is_learned_from_the_engines_queue(lab, slots):
     assert gateway.status().lanes[0].queued > 0
     for reply in replies:
         reply.cancel()
+
+
+async def test_one_odd_reply_to_a_poll_does_not_take_a_replica_out(lab, caplog):
+    engine = await lab.scripted()
+    gateway = await lab.gateway(engine)
+    engine.failing_polls, polls = 1, engine.polls
+    await until(lambda: engine.polls > polls + 1)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    engine.failing_polls = 1000
+    await until(lambda: not gateway.status().ready)

@@ -204,3 +204,18 @@ async def test_a_web_page_reaches_a_keyless_gateway_only_if_its_origin_is_listed
         assert "access-control-allow-origin" not in reply.headers
     for host in ("llm.example", "localhost:1", "[::1]:1"):
         assert (await gateway.chat(headers={"host": host})).status_code == 200
+
+
+async def test_no_tenant_and_no_stranger_can_use_up_the_memory_for_bodies(lab, engine):
+    tenants = {name: {"keys": [name]} for name in "tu"}
+    limits = {"max_body_size": "100KB", "body_memory": "400KB"}
+    gateway = await lab.gateway(engine, tenants=tenants, limits=limits)
+    unfinished = b"content-length: 100000\r\n\r\n" + b" " * 99_000
+    reader, _writer = await gateway.connect(b"GET /healthz HTTP/1.1\r\n" + unfinished)
+    assert (await answer(reader))[0] == 400
+    held = [await gateway.connect(POST + b"x-api-key: t\r\n" + unfinished) for _ in range(2)]
+    await until(lambda: gateway.status().body_bytes == 198_000)
+    assert (await gateway.chat("x" * 50_000, headers={"x-api-key": "t"})).status_code == 503
+    assert (await gateway.chat("x" * 50_000, headers={"x-api-key": "u"})).status_code == 200
+    for _, writer in held:
+        writer.close()

@@ -146,6 +146,7 @@ async def test_observed_limits_refuse_nothing_and_say_what_they_would_have_done(
         ({"max_tokens": 900, "min_tokens": 500}, {"max_tokens": 100, "min_tokens": 100}, "100"),
         ({"max_completion_tokens": 900}, {"max_completion_tokens": 100, "max_tokens": 100}, "100"),
         ({"max_tokens": 7, "n_predict": -1}, {"max_tokens": 7, "n_predict": 100}, "100"),
+        ({"echo": False, "n_predict": 0}, {"echo": False, "n_predict": 1, "max_tokens": 1}, None),
         ({"n_predict": 7}, {"n_predict": 7, "max_tokens": 7}, None),
         ({"max_tokens": 90, "n": 4}, {"max_tokens": 25, "n": 4}, "25"),
     ],
@@ -192,8 +193,9 @@ async def test_a_plain_calls_unseen_output_counts_as_in_flight(lab):
     exchange = await engine.next()
     prompt_tokens = gateway.status().replicas[0].tokens_in_flight
     await until(lambda: gateway.status().replicas[0].tokens_in_flight > prompt_tokens)
-    exchange.reply()
-    await reply
+    reply.cancel()
+    await exchange.closed.wait()
+    assert gateway.records[0].output_tokens > 0
 
 
 async def test_a_lanes_deadline_covers_its_queue(lab):

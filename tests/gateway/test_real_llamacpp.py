@@ -71,3 +71,12 @@ def test_a_caller_who_leaves_stops_the_real_engine(served, client):
         next(stream)
         wait_until(lambda: 1 in running())
     wait_until(lambda: running() == [0, 0])
+
+
+def test_pictures_for_a_text_model_open_no_breaker(served, client):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    for _ in range(12):
+        with pytest.raises(openai.APIStatusError, match="not supported"):
+            messages = [{"role": "user", "content": [picture]}]
+            client.chat.completions.create(model="smol", messages=messages)
+    assert {replica["breaker"] for replica in served.status()["gateway"]["replicas"]} == {"closed"}

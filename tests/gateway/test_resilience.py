@@ -204,7 +204,7 @@ async def test_one_probe_runs_at_a_time_and_a_cancelled_one_frees_its_place(lab)
     gateway = await lab.gateway(engine, breaker={"threshold": 1, "cooldown": 0.05})
     await gateway.chat()
     engine.answer = None
-    await until(lambda: gateway.status().ready)
+    await asyncio.sleep(0.06)  # the cool-down
     probe = gateway.chat()
     exchange = await engine.next()
     assert code(await gateway.chat()) == (503, "unavailable")
@@ -273,3 +273,24 @@ async def test_waiting_requests_are_told_when_the_last_replica_is_lost(lab):
     await gateway.queued(7)
     await sim.kill()
     assert {reply.status_code for reply in await asyncio.gather(*replies)} <= {502, 503}
+
+
+async def test_a_stream_cut_before_one_of_its_choices_began_is_not_complete(lab):
+    engine = await lab.scripted(lambda exchange: exchange.stream(delta("a", "stop")))
+    gateway = await lab.gateway(engine, retry=ONE_ATTEMPT)
+    assert "upstream_failed" in (await gateway.chat(stream=True, n=2)).text
+
+
+@pytest.mark.parametrize("odd", [lambda e: e.reply([{}, {}]), lambda e: e.stream(DONE)])
+async def test_requests_that_get_odd_answers_shut_out_no_other_tenant(lab, odd):
+    engine = await lab.scripted(lambda e: (odd if b"odd" in e.body else well)(e))
+    tenants = {name: {"keys": [name]} for name in "tu"}
+    gateway = await lab.gateway(engine, tenants=tenants, breaker={"threshold": 1, "cooldown": 60})
+    assert (await gateway.chat("odd", headers={"x-api-key": "t"})).status_code == 502
+    assert (await gateway.chat(headers={"x-api-key": "u"})).status_code == 200
+
+
+async def test_vectors_as_bytes_are_a_good_answer(lab):
+    engine = await lab.scripted(lambda e: e.reply(b"\x00\xff", kind="application/octet-stream"))
+    gateway = await lab.gateway(engine)
+    assert (await gateway.post("/v1/embeddings", {"input": "a"})).content == b"\x00\xff"

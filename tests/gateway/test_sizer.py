@@ -145,3 +145,32 @@ async def test_a_worker_that_dies_is_replaced_and_no_request_fails(lab, tokenize
         worker.kill()
     assert (await gateway.chat("word " * 30_000)).status_code == 200
     await counted_by(gateway, "word " * 30_000, "tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", chat_body(prompt="7" * 9000)),
+        ("/v1/embeddings", chat_body(input="7" * 9000)),
+        ("/v1/rerank", {"query": "word " * 100, "documents": ["a"] * 50}),
+    ],
+)
+async def test_a_count_covers_all_that_the_engine_will_read(lab, path, body):
+    gateway = await lab.gateway(await lab.sim(), limits=LIMIT)
+    assert code(await gateway.post(path, body)) == (413, "input_too_long")
+
+
+async def test_a_documents_source_is_not_taken_for_a_picture(lab):
+    gateway = await lab.gateway(await lab.scripted(lambda e: e.reply([])), limits=LIMIT)
+    body = {"query": "a", "documents": [{"text": "b", "source": "a.md"}] * 9}
+    assert (await gateway.post("/v1/rerank", body)).status_code == 200
+
+
+async def test_dense_text_does_not_overfill_a_small_memory(lab):
+    sim = await lab.sim(context_tokens=1024, kv_tokens=1024)
+    sim.set_fault("livelock")
+    gateway = await lab.gateway(sim)
+    replies = [gateway.chat("7" * 450, stream=True) for _ in range(3)]
+    await gateway.queued(1)
+    sim.clear_fault()
+    assert [(await reply).status_code for reply in replies] == [200] * 3

@@ -82,3 +82,13 @@ def test_passing_users_leave_a_bounded_trace():
         queue.push(ticket(user=str(number)), 0)
         serve(queue, 1)
     assert len(queue._shares["t"].users) < 5000
+
+
+def test_a_returning_user_is_not_starved_by_a_stream_of_new_names():
+    again = ticket(user="ann")
+    queue = queue_of(ticket(user="ann"), again, *(ticket(user=f"early-{n}") for n in range(6)))
+    served = []
+    for number in range(20):
+        queue.push(ticket(user=str(number)), 0)
+        served += serve(queue, 1)
+    assert again in served

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from backstay.records.engine import Description, Load
 from backstay.wire.refusal import Refusal
 from tests.support.scheduling import scheduler, ticket
 
@@ -118,7 +119,7 @@ def test_no_limit_is_exceeded_and_nothing_is_left_after_any_sequence(seed):
                 shed = fleet.submit(new, now)
                 live = [each for each in (*live, new) if each is not shed]
             except Refusal as refusal:
-                assert refusal.code in ("queue_full", "unavailable")
+                assert refusal.code in ("queue_full", "unavailable", "invalid_request")
         elif action < 0.55:
             rng.choice(fleet.replicas).state = rng.choice(["ready", "ready", "silent", "down"])
         elif live and action < 0.65:
@@ -148,5 +149,63 @@ def test_no_limit_is_exceeded_and_nothing_is_left_after_any_sequence(seed):
         fleet.release(done)
     for replica in fleet.replicas:
         assert replica.slots == replica.tokens == replica.long_slots == replica.long_tokens == 0
+        assert replica.reservations == []
     for lane in fleet.lanes:
         assert (lane.running, lane.waiting, lane.queue.size, lane.reservations) == (0, 0, 0, {})
+
+
+def turns_until_it_starts(fleet, waiting, **steady):
+    """Sixteen callers keep asking, and the oldest running request finishes at each turn."""
+    others = submit(fleet, 16, **steady)
+    fleet.submit(waiting, 0)
+    for turn in range(500):
+        fleet.dispatch(0)
+        if waiting.replica:
+            return turn
+        others.remove(oldest := next(each for each in others if each.replica))
+        finish(fleet, oldest)
+        others += submit(fleet, **steady)
+    return None
+
+
+def test_steady_short_traffic_does_not_starve_a_long_request():
+    lanes = [{"name": "short", "max_input_tokens": 2048}, {"name": "long"}]
+    fleet = scheduler(99, lanes=lanes, limits={"max_batch_tokens": 16384})
+    assert turns_until_it_starts(fleet, ticket(lane=1, tokens=8000), tokens=1500) in range(1, 20)
+
+
+def test_steady_traffic_for_one_model_does_not_starve_a_large_request_for_another():
+    fleet = scheduler(99, models=("m", "n"), limits={"max_batch_tokens": 16384})
+    large = ticket(user="ann", model="n", tokens=12_000)
+    assert turns_until_it_starts(fleet, large, tokens=1500) in range(1, 20)
+
+
+def test_a_reservation_moves_when_its_replica_is_lost():
+    fleet = scheduler(99, 99, limits={"max_batch_tokens": 1000})
+    _, second = submit(fleet, 2)
+    (large,) = submit(fleet, tokens=5000)
+    fleet.replicas[0].state = "down"
+    fleet.dispatch(0)
+    assert running(submit(fleet, 3)) == 0
+    assert finish(fleet, second)[0] is large
+
+
+def test_a_long_request_cannot_ask_for_every_slot_of_a_shared_replica():
+    fleet = scheduler(8, lanes=LANES)
+    with pytest.raises(Refusal, match="at most 7 answers"):
+        submit(fleet, lane=1, slots=8)
+    assert running(submit(fleet, lane=1, slots=7) + submit(fleet)) == 2
+
+
+def test_the_short_lanes_room_never_overruns_the_engines_own_memory():
+    fleet = scheduler(4, lanes=LANES)
+    fleet.replicas[0].capacity.describe(Description((), kv_tokens=1000))
+    fleet.replicas[0].capacity.observe(Load(), 0, 0, 0)
+    assert (running(submit(fleet, lane=1, tokens=950)), running(submit(fleet, tokens=90))) == (1, 0)
+
+
+def test_waiting_requests_outlast_a_brief_outage():
+    fleet = scheduler(1)
+    _, waiting = submit(fleet, 2)
+    fleet.replicas[0].state = "down"
+    assert [fleet.stranded(now) for now in (0, 2.9, 3)] == [[], [], [waiting]]

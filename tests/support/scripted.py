@@ -77,7 +77,7 @@ class ScriptedEngine:
         self.answer = answer
         self.models, self.context_tokens = list(models), context_tokens
         self.seen = []
-        self.polls = 0
+        self.polls = self.failing_polls = 0
         self.answers_polls = True
         self._arrivals = asyncio.Queue()
         self._writers = set()
@@ -116,6 +116,9 @@ class ScriptedEngine:
             (self.answer or self._arrivals.put_nowait)(exchange)
         elif not exchange.path.endswith("/v1/models"):
             exchange.reply({}, 404)
+        elif self.failing_polls:
+            self.failing_polls -= 1
+            exchange.reply({}, 503)
         elif self.answers_polls:
             self.polls += 1
             cards = [{"id": name, "max_model_len": self.context_tokens} for name in self.models]

@@ -1,6 +1,7 @@
 """One try of a request on one replica. It ends in exactly one verdict."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from backstay.wire.sse import EventSplitter, EventTooLarge
 MAX_HELD_BYTES = 2**20
 
 _OK = Verdict.OK
+_BINARY = b"application/octet-stream"
 _DONE = b"data: [DONE]\n\n"
 _VERDICTS = {
     401: Verdict.FAILED,  # the replica's key is wrong, which is not the caller's fault
@@ -29,7 +31,15 @@ _VERDICTS = {
 }
 
 
-def _verdict_for(status: int) -> Verdict:
+# llama.cpp answers 500 to requests that it cannot take, such as a picture for a text model.
+_CALLERS_FAULT = re.compile(
+    "is not supported|requires --jinja|Jinja Exception|Failed to load image"
+)
+
+
+def _verdict_for(status: int, message: str | None) -> Verdict:
+    if status == 500 and _CALLERS_FAULT.search(message or ""):
+        return Verdict.REJECTED
     return _VERDICTS.get(status) or (Verdict.REJECTED if 400 <= status < 500 else Verdict.FAILED)
 
 
@@ -103,7 +113,7 @@ class Attempt(Struct, eq=False):
         try:
             events = self._events.feed(data)
         except EventTooLarge:
-            self.stop(Verdict.BROKEN, "it sent an event that is too large")
+            self.stop(Verdict.FAILED, "it sent an event that is too large")
             return
         if complete:
             events += self._events.finish()
@@ -180,9 +190,13 @@ class Attempt(Struct, eq=False):
                 reason = f"it answered {self.status}: {answer.error}"
                 if self.status == 401:
                     reason = "it refused the gateway's key"
-                self._finish(_verdict_for(self.status), reason)
+                self._finish(_verdict_for(self.status, answer.error), reason)
             return
-        if is_large:
+        if not self._api.output_fields and _BINARY in self.headers:
+            if complete:  # vectors as bytes have no mark of their end but HTTP's
+                self._finish(_OK)
+                return
+        elif is_large:
             answer.read_piece(held, last=complete)
         elif complete:
             answer.read_plain(held)
@@ -195,7 +209,7 @@ class Attempt(Struct, eq=False):
             self._owner.relay(self, held)
 
     def _end_stream(self, last_event: bytes) -> None:
-        if self.answer.finished:
+        if self.answer.finished and (last_event or self.answer.has_every_choice):
             self.held += last_event or (_DONE if self._api.shape == "openai" else b"")
             self._finish(Verdict.OK)
         else:
@@ -205,12 +219,14 @@ class Attempt(Struct, eq=False):
         """A 200 that did not reach a normal finish."""
         answer = self.answer
         if answer.error_status is None or not 400 <= answer.error_status < 600:
-            self.stop(Verdict.BROKEN, answer.error or "the answer ended with no finish reason")
+            was_cut = answer.was_aborted or (self._events is not None and not answer.error)
+            reason = answer.error or "the answer ended with no finish reason"
+            self.stop(Verdict.BROKEN if was_cut else Verdict.FAILED, reason)
             return
         if not self.flowing:  # the error that the engine would have given a plain call
             self.status, self.headers = answer.error_status, http.JSON
             self.held = answer.error_body
-        self.stop(_verdict_for(answer.error_status), f"it reported: {answer.error}")
+        self.stop(_verdict_for(answer.error_status, answer.error), f"it reported: {answer.error}")
 
     def _finish(self, verdict: Verdict, reason: str = "") -> None:
         """End with the connection fit for another request."""

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from backstay.policy.tenant import Tenant
 from backstay.wire.apis import Api
-from backstay.wire.refusal import Refusal
+from backstay.wire.refusal import Refusal, invalid
 
 _LARGE_BODY_BYTES = 2**20
 
@@ -24,9 +24,13 @@ class Call(Struct, eq=False, gc=False):
 
 
 class BodyBudget:
-    """Large bodies leave a quarter of it free, so that they cannot shut small requests out."""
+    """Large bodies leave a quarter of it free, so that they cannot shut small requests out.
 
-    def __init__(self, most_bytes: int, largest_body_bytes: int) -> None:
+    Where there are several tenants, none may hold more than half.
+    """
+
+    def __init__(self, most_bytes: int, largest_body_bytes: int, *, shared: bool) -> None:
+        self._most_for_one = max(most_bytes // 2, largest_body_bytes) if shared else most_bytes
         self.held_bytes = 0
         self._most = most_bytes
         self._most_for_large = max(most_bytes * 3 // 4, largest_body_bytes)
@@ -34,13 +38,19 @@ class BodyBudget:
     def take(self, call: Call, size: int) -> None:
         """Raises Refusal."""
         most = self._most_for_large if call.held_bytes + size > _LARGE_BODY_BYTES else self._most
-        if self.held_bytes + size > most:
+        tenant = call.tenant
+        if tenant is None:
+            raise invalid("This route takes no body.")
+        if self.held_bytes + size > most or tenant.body_bytes + size > self._most_for_one:
             message = "The gateway is holding as many request bodies as it can. Try again shortly."
             raise Refusal("overloaded", message, retry_after_s=1)
         self.held_bytes += size
+        tenant.body_bytes += size
         call.held_bytes += size
 
     def free(self, call: Call) -> None:
         self.held_bytes -= call.held_bytes
+        if call.tenant is not None:
+            call.tenant.body_bytes -= call.held_bytes
         call.held_bytes = 0
         call.body = b""

@@ -40,10 +40,10 @@ class Listener(Protocol):
 class Callers:
     """All open connections, and what they share."""
 
-    def __init__(self, service: Service, limits: Limits) -> None:
+    def __init__(self, service: Service, limits: Limits, tenants: int) -> None:
         self.service = service
         self.limits = limits
-        self.budget = BodyBudget(limits.body_memory, limits.max_body_size)
+        self.budget = BodyBudget(limits.body_memory, limits.max_body_size, shared=tenants > 1)
         self.open: set[Caller] = set()
         self.draining = False
 

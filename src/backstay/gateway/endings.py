@@ -74,9 +74,13 @@ def outcome(status: int, reason: str) -> Outcome:
     )
 
 
-def tokens_used(attempt: Attempt | None, status: int, estimate: int) -> tuple[int, int]:
+def tokens_used(
+    attempt: Attempt | None, status: int, estimate: int, in_flight: int
+) -> tuple[int, int]:
     """Input and output. A failure that delivered nothing is free; a caller who left still pays."""
     if attempt is None or not (attempt.flowing or status in (200, 504, LEFT)):
         return 0, 0
     answer = attempt.answer
-    return answer.input_tokens or estimate, answer.output_tokens or attempt.tokens
+    # A plain call that was cut off reports nothing, so it pays for the output it was taken to make.
+    output = answer.output_tokens or attempt.tokens or in_flight - estimate
+    return answer.input_tokens or estimate, output

@@ -42,6 +42,7 @@ class Link:
         self.reason = "not polled yet"
         self.heard_s = -math.inf  # when it last sent any request anything
         self.described_s = -math.inf
+        self.is_doubted = False
         self.woken = asyncio.Event()
 
     async def ask(self, path: str, body: bytes | None) -> Reply:
@@ -50,7 +51,9 @@ class Link:
 
 
 class Fleet:
-    def __init__(self, config: Config, scheduler: Scheduler, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Config, scheduler: Scheduler, on_change: Callable[[Replica], None]
+    ) -> None:
         self.links = {
             replica: Link(own, replica)
             for own, replica in zip(config.replicas, scheduler.replicas, strict=True)
@@ -111,7 +114,7 @@ class Fleet:
             await self._poll(link)
             self._polled.set()
             self._polled.clear()
-            self._on_change()
+            self._on_change(replica)
             await asyncio.sleep(min(_HURRIED_S, self._interval_s))
             if not replica.capacity.wants_reading(replica.slots, monotonic()):
                 with contextlib.suppress(TimeoutError):
@@ -127,7 +130,7 @@ class Fleet:
                 link.described_s = began_s
             link.load = await dialect.poll(link.ask)
         except NotReady as cause:
-            self._set_state(link, "loading" if cause.loading else "down", str(cause))
+            self._fail(link, "loading" if cause.loading else "down", str(cause))
         except TimeoutError:
             # A busy replica is not a dead one: a long prefill can hold up its polls.
             link.load = Load()
@@ -135,8 +138,10 @@ class Fleet:
                 self._set_state(link, "down", "it does not answer")
             elif link.heard_s < began_s:
                 self._set_state(link, "silent", "it does not answer polls")
-        except OSError as error:
+        except ConnectionRefusedError as error:
             self._set_state(link, "down", explain(error))
+        except OSError as error:
+            self._fail(link, "down", explain(error))
         except Exception as error:
             log_bug(error)
             self._set_state(link, "down", "its reply could not be read")
@@ -144,6 +149,14 @@ class Fleet:
             replica.capacity.observe(link.load, replica.peak_slots, replica.tokens, monotonic())
             replica.peak_slots = replica.slots
             self._set_state(link, "ready", "")
+
+    def _fail(self, link: Link, state: ReplicaState, reason: str) -> None:
+        """One odd reply does not take a ready replica out. It is asked again at once."""
+        if link.replica.state == "ready" and not link.is_doubted:
+            link.is_doubted = True
+            link.woken.set()
+        else:
+            self._set_state(link, state, reason)
 
     def _needs_description(self, link: Link, now: float) -> bool:
         return (
@@ -179,7 +192,7 @@ class Fleet:
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
             level = logging.INFO if state == "ready" else logging.WARNING
             log.log(level, "replica %r is %s: %s", replica.name, state, detail)
-        replica.state, link.reason = state, reason
+        replica.state, link.reason, link.is_doubted = state, reason, False
         if state != "ready":
             link.load = Load()
         if state == "down":

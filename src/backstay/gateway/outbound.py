@@ -25,9 +25,10 @@ class Outbound:
         if not _PASSED_ON.isdisjoint(call.headers):
             passed = (line for line in call.headers.items() if line[0] in _PASSED_ON)
             headers = b"".join(b"%b: %b\r\n" % line for line in passed)
-        if body.model == model and isinstance(body.source, bytes):
-            return headers, body.source
         assert call.tenant is not None
+        # Written out again, a body has one `model`, whichever of two an engine would have read.
+        if body.model == model and isinstance(body.source, bytes) and call.tenant.models is None:
+            return headers, body.source
         return headers, encode(self._rewrite(body.fields, model, call.tenant))
 
     def _rewrite(self, fields: dict[str, Raw], model: str, tenant: Tenant) -> dict[str, Raw]:

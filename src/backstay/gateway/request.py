@@ -77,7 +77,10 @@ class Request(Struct, eq=False):
         traffic.live.add(self)
         try:
             if len(data) <= INLINE_BYTES:
-                body = self._body = read_body(self._api, bytes(data), traffic.sizes.smallest_limit)
+                data = bytes(data)
+                body = self._body = read_body(self._api, data, traffic.sizes.scan_above_bytes)
+                if body.stream and self._tenant.has_quota:  # no usage may come to correct it
+                    body = self._body = read_body(self._api, data, 0)
                 model = traffic.find_model(self._tenant, body.model, self._ticket.observed)
                 if (
                     model
@@ -169,7 +172,7 @@ class Request(Struct, eq=False):
         api, link = self._api, traffic.fleet.links[ticket.replica]
         headers, payload = traffic.outbound.build(self._call, body, self._model)
         head = link.pool.head(api.path, payload, headers)
-        attempt = self._attempt = Attempt(self, api, link, Answer(api), head, payload)
+        attempt = self._attempt = Attempt(self, api, link, Answer(api, ticket.slots), head, payload)
         attempt.start(now)
 
     def conclude(self, attempt: Attempt, verdict: Verdict) -> None:
@@ -224,7 +227,7 @@ class Request(Struct, eq=False):
         """Count this request against a replica's breaker: once, when it leaves that replica."""
         if self._failure is not None:
             replica, verdict = self._failure
-            culprit = self._ticket.caller if verdict is Verdict.FAILED else EVERYBODY
+            culprit = EVERYBODY if verdict is Verdict.UNREACHABLE else self._ticket.caller
             replica.breaker.fail(self._ticket, culprit, now)
             self._failure = None
 
@@ -339,7 +342,9 @@ class Request(Struct, eq=False):
             self._waiting.cancel()
         if self._timer is not None:
             self._timer.cancel()
-        used_input, used_output = endings.tokens_used(attempt, status, self._input_tokens)
+        used_input, used_output = endings.tokens_used(
+            attempt, status, self._input_tokens, ticket.tokens
+        )
         if self._admitted:
             if self._failure is not None:
                 self._blame(now)
@@ -362,7 +367,7 @@ class Request(Struct, eq=False):
         tenant.spend_tokens(used_tokens - self._input_tokens, observed, now)
         if status != 200 and not used_tokens:
             tenant.refund_turn(user, self._session)
-            if status in (429, 503):
+            if status in (429, 503) or (not self._attempts and status == 400):
                 tenant.refund_rate(user, observed, now)
 
     def _record(

@@ -32,7 +32,7 @@ class Gateway:
         self._sweep_s = max(0.01, min(1.0, min(waits_s) / 4))
         self._config = config
         self._traffic = Traffic(config, secret, record, self._sweep_s)
-        self._callers = Callers(Routes(config, self._traffic), limits)
+        self._callers = Callers(Routes(config, self._traffic), limits, len(config.tenants))
         self._started_s = time.time()
         self._server: asyncio.Server | None = None
         self._sweeping: asyncio.Task[None] | None = None

@@ -18,6 +18,7 @@ from backstay.policy.catalog import Model
 from backstay.policy.sizing import Size, SizeRules, counted, estimated
 from backstay.policy.ticket import Ticket
 from backstay.records.problem import Problem
+from backstay.wire import body as wire_body
 from backstay.wire.apis import COUNT_MESSAGES, Api
 from backstay.wire.body import Body
 from backstay.wire.lenient import loads
@@ -79,7 +80,7 @@ class Sizer:
     async def count(self, ticket: Ticket, api: Api, body: Body, model: Model) -> Size:
         """By the model's tokenizer if it has one, else by an engine, else by the estimate."""
         track = self._short if body.estimate.ceiling <= _SHORT_BYTES else self._long
-        is_chat = "messages" in body.fields and api.shape == "openai"
+        is_chat = wire_body.is_chat(api, body)
         async with track.turns.take(ticket, body.estimate.likely):
             if api.shape != "anthropic" and (
                 size := await self._by_tokenizer(track, body, model, is_chat)
@@ -107,6 +108,8 @@ class Sizer:
             )
         except WorkerFailed:
             track.tokenizers.clear()
+            return None
+        except RuntimeError:  # the tokenizer cannot take this text, and the engine may
             return None
         return counted(body, model, tokens, "tokenizer", templated=templated)
 

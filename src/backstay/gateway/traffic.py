@@ -13,6 +13,7 @@ from backstay.gateway.sizer import Sizer
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.catalog import Model
 from backstay.policy.limit import Limit
+from backstay.policy.replica import Replica
 from backstay.policy.retry import RetryPolicy
 from backstay.policy.scheduler import Scheduler
 from backstay.policy.sizing import Size, SizeRules
@@ -37,7 +38,7 @@ class Traffic:
         self.identity = Identity(config, now)
         self.scheduler = Scheduler(config)
         self.sizes = SizeRules(limits, self.scheduler.lanes)
-        self.fleet = Fleet(config, self.scheduler, self.dispatch)
+        self.fleet = Fleet(config, self.scheduler, self._polled)
         self.sizer = Sizer(config, self.sizes, self.fleet)
         self.retries = RetryPolicy(config.retry, now)
         self.outbound = Outbound(secret)
@@ -50,6 +51,10 @@ class Traffic:
         now = monotonic()
         for ticket in self.scheduler.dispatch(now):
             ticket.owner.attempt(now)
+
+    def _polled(self, replica: Replica) -> None:
+        self.sizes.note_memory(replica.capacity.memory_tokens)
+        self.dispatch()
 
     def sweep(self, now: float) -> None:
         for request in self.live:

@@ -36,6 +36,8 @@ class Capacity:
         self._last_cut: int | None = None
         self.slots = slots or _FIRST_SLOTS
         self.tokens = tokens
+        # What the engine's memory holds. Unlike an operator's cap, nothing may go past it.
+        self.memory_tokens = tokens if tokens_are_its_own else math.inf
 
     @property
     def source(self) -> CapacitySource:
@@ -100,7 +102,8 @@ class Capacity:
         fitting = 0.0
         if kv_use > 0 and (self._kv_tokens or kv_use >= _KV_LEGIBLE):
             fitting = tokens_in_flight * min(_KV_ROOMY / kv_use, 2)
-        self.tokens = min(self._configured_tokens, max(fitting, self._kv_tokens or 0) or math.inf)
+        self.memory_tokens = max(fitting, self._kv_tokens or 0) or math.inf
+        self.tokens = min(self._configured_tokens, self.memory_tokens)
 
     def _apply(self) -> None:
         learned = min(self._learned_slots or _FIRST_SLOTS, self._reported_slots or _MOST_SLOTS)

@@ -27,7 +27,7 @@ class _Line:
         self.tickets: dict[Ticket, None] = {}  # oldest first
         self.by_user: dict[str, dict[Ticket, None]] = {}
         # (served, order, user). An account only grows, so a stale entry is mended at the top.
-        self.turns: list[tuple[int, int, str]] = []
+        self.turns: list[tuple[float, int, str]] = []
 
 
 class _Share:
@@ -38,8 +38,8 @@ class _Share:
     def __init__(self, priority: int, served: int) -> None:
         self.priority = priority
         self.served = served
-        self.level = 0  # the account of the last user served
-        self.users: dict[str, int] = {}
+        self.level = 0.0  # where an idle user's account starts
+        self.users: dict[str, float] = {}
         self.lines: dict[Route, _Line] = {}
         self.waiting = 0
 
@@ -91,7 +91,10 @@ class FairQueue:
         tenant, user = ticket.caller
         share = self._shares[tenant]
         self._level = share.served = max(self._level, share.served)
-        share.level = max(share.level, share.users[user])
+        # The level creeps up with each turn, or a stream of new names would keep it still, and
+        # whoever had been served once would wait for ever.
+        users = len(share.lines[ticket.route].by_user)
+        share.level = max(share.level + max(1, ticket.tokens) / (users + 1), share.users[user])
         self.charge(ticket, ticket.tokens)
         self.remove(ticket)
 
@@ -99,7 +102,7 @@ class FairQueue:
         tenant, user = ticket.caller
         if (share := self._shares.get(tenant)) is not None:
             share.served += max(1, tokens)
-            share.users[user] = max(share.users.get(user, 0), share.level) + max(1, tokens)
+            share.users[user] = share.users.get(user, share.level) + max(1, tokens)
             self._forget_idle_users(share)
 
     def remove(self, ticket: Ticket) -> bool:
@@ -150,7 +153,7 @@ class FairQueue:
     def _longest(share: _Share) -> dict[Ticket, None]:
         return max((own for line in share.lines.values() for own in line.by_user.values()), key=len)
 
-    def _next_in(self, share: _Share, line: _Line) -> tuple[int, Ticket]:
+    def _next_in(self, share: _Share, line: _Line) -> tuple[float, Ticket]:
         while True:
             served, _, user = line.turns[0]
             if user not in line.by_user:

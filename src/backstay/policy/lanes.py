@@ -4,23 +4,11 @@ from backstay.config.schema import Config
 from backstay.config.schema import Lane as LaneConfig
 from backstay.policy.fair_queue import FairQueue, Route
 from backstay.policy.limit import Limit
-from backstay.policy.replica import Replica
+from backstay.policy.reservation import Reservation
 from backstay.policy.ticket import Ticket
 
 # With no lanes configured, nothing that an engine would have queued should be refused.
 _ONLY_LANE = LaneConfig(name="default", queue=4096)
-
-
-class Reservation:
-    """A large request's claim on one replica, so that small ones cannot starve it."""
-
-    __slots__ = ("replica", "spare_tokens", "ticket")
-
-    def __init__(self, ticket: Ticket, replica: Replica) -> None:
-        self.ticket = ticket
-        self.replica = replica
-        # Others may pass while they fit beside it, since then they cannot delay it.
-        self.spare_tokens = replica.capacity.tokens - ticket.tokens if ticket.slots == 1 else 0
 
 
 class Lane:

@@ -1,6 +1,7 @@
 """What the gateway knows of one replica, and whether a request fits on it now."""
 
 import math
+from typing import TYPE_CHECKING
 
 from backstay.config.schema import Config
 from backstay.config.schema import Replica as ReplicaConfig
@@ -9,6 +10,9 @@ from backstay.policy.capacity import Capacity
 from backstay.policy.limit import Limit
 from backstay.records.engine import ServedModel
 from backstay.records.status import ReplicaState
+
+if TYPE_CHECKING:
+    from backstay.policy.reservation import Reservation
 
 
 class Replica:
@@ -31,25 +35,37 @@ class Replica:
         self.short_room = 0  # tokens kept for one short request, if longer lanes come here too
         self.slots = self.tokens = 0  # in flight
         self.long_slots = self.long_tokens = 0  # the part of those that longer lanes hold
+        self.reservations: list[Reservation] = []  # oldest first
         self.peak_slots = 0  # since the last reading of its load
 
     def has_room(self, is_long: bool, slots: int, tokens: int) -> bool:
         if not self.slots:
             return True
         capacity, room = self.capacity, self.short_room
-        if self.slots + slots > capacity.slots:
-            return False
         fits = self.tokens + tokens <= capacity.tokens
         if not room:
-            return fits
+            return fits and self.slots + slots <= capacity.slots
+        if self.tokens + tokens > capacity.memory_tokens:
+            return False
         if not is_long:
             # Its own room is there even after long answers have grown past the cap.
-            return fits or self.tokens - self.long_tokens + tokens <= room
-        if self.long_slots + slots >= capacity.slots:
+            is_first = self.slots == self.long_slots and slots == 1 < capacity.slots
+            has_slot = is_first or self.slots + slots <= capacity.slots
+            return has_slot and (fits or self.is_within_short_room(tokens))
+        if self.slots + slots > capacity.slots or self.long_slots + slots >= capacity.slots:
             return False
         if not self.long_slots and self.tokens <= room and tokens > capacity.tokens - room:
             return True  # too large to share, and steady short traffic never leaves it empty
         return fits and self.long_tokens + tokens <= capacity.tokens - room
+
+    def is_within_short_room(self, tokens: int) -> bool:
+        return self.tokens - self.long_tokens + tokens <= self.short_room
+
+    @property
+    def most_long_slots(self) -> float:
+        """The most answers that one long request may ask for, and leave a short one its slot."""
+        is_known = self.capacity.source != "learned"
+        return max(1, self.capacity.slots - 1) if self.short_room and is_known else math.inf
 
     def hold(self, is_long: bool, slots: int, tokens: int) -> None:
         """Negative amounts let go."""

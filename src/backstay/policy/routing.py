@@ -2,8 +2,8 @@
 
 from operator import attrgetter
 
-from backstay.policy.lanes import Reservation
 from backstay.policy.replica import Replica
+from backstay.policy.reservation import may_pass
 from backstay.policy.ticket import Ticket
 
 # The best of this many is as good as the best of a thousand, and costs the same in any fleet.
@@ -17,22 +17,24 @@ def able(replicas: list[Replica], ticket: Ticket, now: float) -> list[Replica]:
     return ready or [replica for replica in replicas if _serves(replica, "silent", ticket, now)]
 
 
-def choose(
-    replicas: list[Replica], ticket: Ticket, reservation: Reservation | None, turn: int, now: float
-) -> Replica | None:
+def choose(replicas: list[Replica], ticket: Ticket, turn: int, now: float) -> Replica | None:
     """`turn` rotates the search, so that equally idle replicas take requests in turn."""
     if not replicas:
         return None
-    kept = reservation.replica if reservation and ticket.tokens > reservation.spare_tokens else None
     turn %= len(replicas)
     nearby = replicas[turn : turn + _MOST_COMPARED]
     nearby += replicas[: min(turn, _MOST_COMPARED - len(nearby))]
-    best, size = min(nearby, key=_TOKENS), (ticket.lane > 0, ticket.slots, ticket.tokens)
-    if _serves(best, "ready", ticket, now) and best is not kept and best.has_room(*size):
+    best = min(nearby, key=_TOKENS)
+    if _serves(best, "ready", ticket, now) and _takes(best, ticket):
         return best
     others = able(replicas[turn:] + replicas[:turn], ticket, now)
-    roomy = [replica for replica in others if replica is not kept and replica.has_room(*size)]
-    return min(roomy, key=_TOKENS, default=None)
+    return min((other for other in others if _takes(other, ticket)), key=_TOKENS, default=None)
+
+
+def _takes(replica: Replica, ticket: Ticket) -> bool:
+    if replica.reservations and not may_pass(ticket, replica):
+        return False
+    return replica.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
 
 
 def _serves(replica: Replica, state: str, ticket: Ticket, now: float) -> bool:

@@ -4,15 +4,22 @@ A ticket goes from `submit` to a replica, at once or through its lane's queue, a
 `release`. Nothing here awaits or calls back: after any change, `dispatch` says who starts.
 """
 
+from operator import attrgetter
+
 from backstay.config.schema import Config
 from backstay.policy import routing
 from backstay.policy.catalog import Catalog
 from backstay.policy.fair_queue import Route
-from backstay.policy.lanes import Lane, Reservation, build_lanes
+from backstay.policy.lanes import Lane, build_lanes
 from backstay.policy.limit import Limit
 from backstay.policy.replica import Replica
+from backstay.policy.reservation import Reservation, note_leaving, note_passing
 from backstay.policy.ticket import Ticket
-from backstay.wire.refusal import Refusal
+from backstay.wire.refusal import Refusal, invalid
+
+# A replica that is out for less than this costs those who wait for it nothing.
+STRANDED_S = 3.0
+_TOKENS = attrgetter("tokens")
 
 
 class Scheduler:
@@ -36,6 +43,8 @@ class Scheduler:
         Raises Refusal.
         """
         lane = self.lanes[ticket.lane]
+        if ticket.lane and ticket.slots > 1:
+            self._check_answers(ticket, lane)
         if not lane.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now):
             return None
         if not self.able(ticket, now):
@@ -78,17 +87,15 @@ class Scheduler:
             ticket.replica = None
             lane.running -= 1
             self.running -= 1
-            if ticket.overtook:
-                reservation, tokens = ticket.overtook
-                reservation.spare_tokens += tokens
-                ticket.overtook = None
+            if ticket.passed:
+                note_leaving(ticket)
             if lane.queue.size:
                 lane.queue.charge(ticket, output_tokens)
         elif ticket in lane.returning:
             del lane.returning[ticket]
             self._count_waiting(lane, -1)
         elif (reservation := lane.reservations.get(ticket.route)) and reservation.ticket is ticket:
-            del lane.reservations[ticket.route]
+            lane.reservations.pop(ticket.route).end()
             self._count_waiting(lane, -1)
         elif lane.queue.remove(ticket):
             self._count_waiting(lane, -1)
@@ -106,20 +113,29 @@ class Scheduler:
         return started
 
     def stranded(self, now: float) -> list[Ticket]:
-        """Waiting tickets that no replica could serve, even with room."""
-        return [
-            ticket
-            for lane in self.lanes
-            for ticket in (
-                *lane.returning,
-                *(reservation.ticket for reservation in lane.reservations.values()),
-                *lane.queue,
-            )
-            if not self.able(ticket, now)
-        ]
+        """Waiting tickets that for a while no replica could have served, even with room."""
+        found = []
+        for lane in self.lanes:
+            reserving = (held.ticket for held in lane.reservations.values())
+            for ticket in (*lane.returning, *reserving, *lane.queue):
+                if self.able(ticket, now):
+                    ticket.unable_s = None
+                elif ticket.unable_s is None:
+                    ticket.unable_s = now
+                elif now - ticket.unable_s >= STRANDED_S:
+                    found.append(ticket)
+        return found
 
     def able(self, ticket: Ticket, now: float) -> list[Replica]:
         return routing.able(self._candidates(ticket), ticket, now)
+
+    def _check_answers(self, ticket: Ticket, lane: Lane) -> None:
+        candidates = self._candidates(ticket)
+        ticket.avoid = tuple(r for r in candidates if ticket.slots > r.most_long_slots)
+        if candidates and len(ticket.avoid) == len(candidates):
+            most = max(replica.most_long_slots for replica in candidates)
+            message = f"The {lane.name!r} lane runs at most {most} answers for one request"
+            raise invalid(f"{message}, and this asks for {ticket.slots}. Split it.", "n")
 
     def _count_waiting(self, lane: Lane, change: int) -> None:
         lane.waiting += change
@@ -145,9 +161,14 @@ class Scheduler:
         for ticket in (*lane.returning, *(held.ticket for held in lane.reservations.values())):
             if len(started) < most and self._is_open(index) and self._start(ticket, lane, now):
                 if lane.returning.pop(ticket, False) is False:
-                    del lane.reservations[ticket.route]
+                    lane.reservations.pop(ticket.route).end()
                 self._count_waiting(lane, -1)
                 started.append(ticket)
+        for route, held in lane.reservations.items():
+            able = self.able(held.ticket, now)
+            if able and held.replica not in able:
+                held.end()
+                lane.reservations[route] = Reservation(held.ticket, min(able, key=_TOKENS))
         blocked: set[Route] = set()
         while len(started) < most and self._is_open(index):
             head = lane.queue.head(blocked, now)
@@ -167,21 +188,17 @@ class Scheduler:
         open_to_small = [r for r in self.able(ticket, now) if r.has_room(ticket.lane > 0, 1, 1)]
         if not open_to_small:
             return False
-        replica = min(open_to_small, key=lambda replica: replica.tokens)
+        replica = min(open_to_small, key=_TOKENS)
         lane.reservations[ticket.route] = Reservation(ticket, replica)
         lane.queue.serve(ticket)
         return True
 
     def _start(self, ticket: Ticket, lane: Lane, now: float) -> bool:
-        reservation = lane.reservations.get(ticket.route) if lane.reservations else None
-        if reservation and (reservation.ticket is ticket or ticket in lane.returning):
-            reservation = None
-        replica = routing.choose(self._candidates(ticket), ticket, reservation, self._turn, now)
+        replica = routing.choose(self._candidates(ticket), ticket, self._turn, now)
         if replica is None:
             return False
-        if reservation and reservation.replica is replica:
-            reservation.spare_tokens -= ticket.tokens
-            ticket.overtook = reservation, ticket.tokens
+        if replica.reservations:
+            note_passing(ticket, replica)
         ticket.replica = replica
         replica.hold(ticket.lane > 0, ticket.slots, ticket.tokens)
         replica.breaker.enter(ticket, ticket.caller)

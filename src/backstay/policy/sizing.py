@@ -50,6 +50,11 @@ class SizeRules:
         self._borders = [lane.size.value for lane in lanes[:-1]]
         self._most = min(self._input.value, self._last_lane.value)
         self.smallest_limit = min([self._most, *self._borders])
+        self.scan_above_bytes = self.smallest_limit
+
+    def note_memory(self, kv_tokens: float) -> None:
+        """A prompt that could be a real share of a replica's memory needs a careful estimate."""
+        self.scan_above_bytes = min(self.scan_above_bytes, kv_tokens / 16)
 
     def max_input_tokens(self, model: Model) -> float:
         return min(self._input.enforced, self._last_lane.enforced, model.contexts[-1])

@@ -28,6 +28,7 @@ class Tenant:
         self.priority = PRIORITIES[own.priority]
         self.models = None if own.models is None else frozenset(own.models)
         self.in_flight = 0
+        self.body_bytes = 0
         self.users: dict[str, int] = {}  # requests in flight, for users that have any
         quota = own.tokens_per_minute
         self._rate = _bucket(own.rate, now) if own.rate else None
@@ -44,6 +45,7 @@ class Tenant:
         self._per_user = Limit("per_user_concurrency", limits.per_user_concurrency, limits.observe)
         self._per_session = Limit("per_session_turns", limits.per_session_turns, limits.observe)
         counts = (self._concurrency, self._per_user, self._per_session)
+        self.has_quota = bool(quota)
         self.is_limited = bool(own.rate or quota or self._user_rate) or any(
             limit.value < math.inf for limit in counts
         )

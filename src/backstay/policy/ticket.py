@@ -22,4 +22,5 @@ class Ticket(Struct, eq=False):
     queued_s: float = 0.0
     replica: Replica | None = None  # where it holds room
     avoid: tuple[Replica, ...] = ()
-    overtook: Any = None  # the reservation that it was let past, and by how many tokens
+    passed: list[tuple[Any, int]] | None = None  # reservations, and the tokens it took from each
+    unable_s: float | None = None  # since when no replica could have served it

@@ -91,10 +91,12 @@ class Answer(Struct, gc=False):
     """One attempt's answer, streamed or plain."""
 
     _api: Api
+    _choices: int = 1  # how many were asked for
     input_tokens: int | None = None  # as the engine counts them, if it says
     output_tokens: int | None = None
     error: str | None = None
     error_status: int | None = None
+    was_aborted: bool = False
     error_body: bytes = b""
     sequence_number: int = 0  # of the next event, in the Responses API
     _unfinished: set[object] = set()  # choices that have begun
@@ -104,6 +106,11 @@ class Answer(Struct, gc=False):
     @property
     def finished(self) -> bool:
         return bool(self._finished) and self._unfinished <= self._finished and not self.error
+
+    @property
+    def has_every_choice(self) -> bool:
+        """Some engines ignore `n`, so this is asked only of a stream that had no last event."""
+        return len(self._finished) >= self._choices
 
     def read_event(self, event: bytes) -> Event:
         if self._api.shape == "openai":
@@ -225,6 +232,7 @@ class Answer(Struct, gc=False):
         """Note a choice's finish reason, if it has one. False if that is not a normal one."""
         if reason in _ABNORMAL:
             self.error = f"the engine ended the answer with {reason!r}"
+            self.was_aborted = True
             return False
         if reason:
             self._finished.add(index)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 from msgspec.json import Decoder
 
-from backstay.wire.apis import CHAT, COMPLETIONS, RERANK, RESPONSES, Api
+from backstay.wire.apis import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, Api
 from backstay.wire.lenient import loads, split_fields
 from backstay.wire.prompt import MAX_DEPTH, Estimate, Prompt, check_depth, estimate_json, too_deep
 from backstay.wire.refusal import invalid, quoted
@@ -23,6 +23,7 @@ _MATERIAL = (
     *("tools", "functions", "instructions", "suffix", "texts", "input_ids"),
     *("chat_template", "chat_template_kwargs"),
 )
+_NOT_CHAT = frozenset(("input", "prompt", "query", "content", "suffix", "texts", "input_ids"))
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
 # These would let a caller jump an engine's queue, pick its slot or reach another's KV memory.
 _GATEWAY_ONLY = (
@@ -36,7 +37,7 @@ _OPTIONS = (
 )
 _IS_CONVERSATION = dict.fromkeys(_CONVERSATION, True) | dict.fromkeys(_MATERIAL, False)
 _READ = frozenset((*_IS_CONVERSATION, *_OPTIONS, *_GATEWAY_ONLY))
-_UNUSUAL = frozenset((*_GATEWAY_ONLY, *_CHOICE_FIELDS, "vllm_xargs", "metadata"))
+_UNUSUAL = frozenset((*_GATEWAY_ONLY, *_CHOICE_FIELDS, "vllm_xargs", "metadata", "prompt_embeds"))
 
 
 class Body(Struct, gc=False):
@@ -110,12 +111,12 @@ def _read_any(api: Api, data: bytes, scan_above_bytes: float) -> Body:
         _typed(values, "model", str) or None,
         bool(_typed(values, "stream", bool) and api.output_fields),
         _typed(values, "user", str),
-        _max_tokens(api, fields, values),
+        _max_tokens(api, values),
         prompt.estimate(scan_above_bytes),
     )
     if not _UNUSUAL.isdisjoint(values):
         _read_unusual(body, values)
-    if "messages" not in values:
+    if api in (COMPLETIONS, EMBEDDINGS, RERANK):
         _read_batch(api, body, values)
     if api is RESPONSES:
         _make_stateless(fields)
@@ -141,8 +142,19 @@ def prompt_text(fields: dict[str, Raw]) -> str:
     prompt = Prompt()
     for name, raw in fields.items():
         if name in _IS_CONVERSATION:
-            prompt.add(loads(raw), _IS_CONVERSATION[name])
+            prompt.add(loads(raw), _may_hold_media(name, fields))
     return prompt.text()
+
+
+def is_chat(api: Api, body: Body) -> bool:
+    """Whether a chat template, applied to `messages`, covers all that an engine may read."""
+    fields = body.fields
+    return api.shape == "openai" and "messages" in fields and _NOT_CHAT.isdisjoint(fields)
+
+
+def _may_hold_media(name: str, fields: dict[str, Raw]) -> bool:
+    # A reranker's documents may be pictures. A chat's are handed to its template as text.
+    return _IS_CONVERSATION[name] and not (name == "documents" and "messages" in fields)
 
 
 def _decode(data: bytes) -> tuple[dict[str, Raw], dict[str, Any], Prompt]:
@@ -156,7 +168,7 @@ def _decode(data: bytes) -> tuple[dict[str, Raw], dict[str, Any], Prompt]:
                 value = values[name] = loads(raw)
                 if name in _IS_CONVERSATION:
                     if value is not None:
-                        prompt.add(value, _IS_CONVERSATION[name])
+                        prompt.add(value, _may_hold_media(name, fields))
                     continue
             elif name.casefold() in _READ:
                 # Ollama matches keys in any letter case, and would obey what the limits never saw.
@@ -205,19 +217,19 @@ def _whole_number(values: dict[str, Any], name: str) -> int | None:
     raise invalid(f"'{name}' must be a whole number.", name)
 
 
-def _max_tokens(api: Api, fields: dict[str, Raw], values: dict[str, Any]) -> int | None:
+def _max_tokens(api: Api, values: dict[str, Any]) -> int | None:
     most, unbounded = None, False
     for name in api.output_fields:
         if name in values and (asked := _whole_number(values, name)) is not None:
-            # Some engines take -1 or 0 for "no limit". With `echo`, 0 scores a prompt.
-            unbounded |= asked < 0 or (asked == 0 and "echo" not in fields)
-            most = min(max(most or 0, asked), _MOST_TOKENS)
+            unbounded |= asked < 0  # llama.cpp's way to say "no limit"
+            most = min(max(most or 1, asked), _MOST_TOKENS)
     return None if unbounded else most
 
 
 def _read_unusual(body: Body, values: dict[str, Any]) -> None:
     for name in _GATEWAY_ONLY:
         body.fields.pop(name, None)
+    body.estimate.media += bool(values.get("prompt_embeds"))
     extras = values.get("vllm_xargs")
     if isinstance(extras, dict) and not extras.keys().isdisjoint(_GATEWAY_ONLY):
         del body.fields["vllm_xargs"]
@@ -236,8 +248,13 @@ def _read_batch(api: Api, body: Body, values: dict[str, Any]) -> None:
         batch = values.get("documents", values.get("texts"))
         if not isinstance(batch, list):
             raise invalid("'documents' is required, and must be an array.", "documents")
-    elif api is RESPONSES:
-        return
+        # The model reads the query once for each document.
+        query, estimate = Prompt(), body.estimate
+        query.add(values["query"], True)
+        once, repeats = query.estimate(0), max(0, len(batch) - 1)
+        estimate.likely += once.likely * repeats
+        estimate.frame += once.likely * repeats
+        estimate.ceiling += once.ceiling * repeats
     else:
         batch = values.get("prompt" if api is COMPLETIONS else "input")
     if isinstance(batch, list) and batch and not isinstance(batch[0], int):

@@ -75,9 +75,11 @@ class Prompt:
             self._keys += len(value)
             for key, item in value.items():
                 role = _KEYS.get(key) if in_frame else None
+                if role == _MEDIA and _is_text(key, item, value):
+                    role = _FRAME
                 if role is None:
                     self._texts.append(key)
-                elif role == _MEDIA and not _is_text_source(item):
+                elif role == _MEDIA:
                     self._media += item is not None
                     continue
                 if type(item) is str:
@@ -113,9 +115,13 @@ def estimate_json(data: bytes) -> Estimate:
     return Estimate(0, likely, len(data) + _MOST_TEMPLATE_TOKENS, 0, _TEMPLATE_TOKENS)
 
 
-def _is_text_source(item: object) -> bool:
-    """Anthropic's `source` holds a picture, a PDF or plain text."""
-    return isinstance(item, dict) and item.get("type") in ("text", "content")
+def _is_text(key: str, item: object, part: dict[str, Any]) -> bool:
+    """`source` and `file` are common words, and Anthropic's `source` may also hold plain text."""
+    if key not in ("source", "file"):
+        return False
+    if part.get("type") not in ("image", "document", "file") or not isinstance(item, dict):
+        return True
+    return item.get("type") in ("text", "content")
 
 
 def _scan(text: str) -> tuple[int, int]:
@@ -126,7 +132,7 @@ def _scan(text: str) -> tuple[int, int]:
     letters = len(classes) - digits - marks - spaces - wide
     words = classes.count(b" a") + classes.count(b" A")
     floor = max(words // 2, (letters + digits) // 16) + wide // 12 + marks // 64
-    likely = max(words, letters / 4) + capitals * 0.3 + digits * 0.9 + marks * 0.7 + wide * 0.5
+    likely = max(words, letters / 4) + capitals * 0.3 + digits + marks * 0.7 + wide * 0.5
     return floor, int(likely + (spaces - words) / 8) + 1
 
 
