@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -20,6 +21,9 @@ from backstay.policy.scheduler import Scheduler
 from backstay.records.engine import Description, Load, ServedModel
 from backstay.records.status import ReplicaState
 from backstay.wire import http
+
+if TYPE_CHECKING:
+    from backstay.gateway.attempt import Attempt
 
 POLL_TIMEOUT_S = 5.0
 _HURRIED_S = 0.1  # between polls, while capacity is being learned
@@ -42,6 +46,7 @@ class Link:
         self.reason = "not polled yet"
         self.heard_s = -math.inf  # when it last sent any request anything
         self.described_s = -math.inf
+        self.attempts: set[Attempt] = set()  # running on it
         self.is_doubted = False
         self.woken = asyncio.Event()
 

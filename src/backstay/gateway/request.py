@@ -173,12 +173,14 @@ class Request(Struct, eq=False):
         headers, payload = traffic.outbound.build(self._call, body, self._model)
         head = link.pool.head(api.path, payload, headers)
         attempt = self._attempt = Attempt(self, api, link, Answer(api, ticket.slots), head, payload)
+        link.attempts.add(attempt)
         attempt.start(now)
 
     def conclude(self, attempt: Attempt, verdict: Verdict) -> None:
         """An attempt has ended. Its verdict decides the blame, the retry and the reply."""
         replica, now = attempt.link.replica, monotonic()
         self._attempt = None
+        attempt.link.attempts.remove(attempt)
         self._attempts.append(AttemptRecord(replica.name, verdict))
         if verdict is _OK:
             attempt.link.heard_s = now

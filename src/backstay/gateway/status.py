@@ -29,6 +29,7 @@ def of_replica(link: Link) -> ReplicaStatus:
         node=own.node,
         zone=own.zone,
         region=own.region,
+        exclusions=dict(replica.exclusions),
     )
 
 

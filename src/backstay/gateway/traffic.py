@@ -34,6 +34,7 @@ class Traffic:
         self, config: Config, secret: bytes, record: Callable[[RequestRecord], None], sweep_s: float
     ) -> None:
         limits, now = config.limits, monotonic()
+        self.config = config
         self.record = record
         self.identity = Identity(config, now)
         self.scheduler = Scheduler(config)
@@ -69,9 +70,16 @@ class Traffic:
     def can_serve(self, now: float) -> bool:
         return not self.stopping and any(
             replica.state in ("ready", "silent")
+            and not replica.exclusions
             and (replica.breaker.allows(EVERYBODY, now) or replica.breaker.state == "probing")
             for replica in self.scheduler.replicas
         )
+
+    def move_off(self, link: Link, reason: str, verdict: Verdict = Verdict.MOVED) -> None:
+        """Take every request off a replica. Exclude it first, or they may come straight back."""
+        for attempt in list(link.attempts):
+            if attempt in link.attempts:
+                attempt.stop(verdict, reason)
 
     def note_trouble(self, link: Link, verdict: Verdict, now: float) -> None:
         if verdict is Verdict.BUSY:

@@ -21,6 +21,9 @@ class Replica:
         self.name = own.label
         self.pool = own.pool
         self.state: ReplicaState = "unknown"
+        self.version = own.version
+        # Why it gets no new request although it is up, by who decided so.
+        self.exclusions: dict[str, str] = {}
         # Kept through an outage, so that its models are unavailable rather than unheard of.
         self.models = {name: ServedModel(name, own.context_tokens) for name in own.models or ()}
         self.batch_limit = Limit(

@@ -13,7 +13,9 @@ _SAVED_REQUESTS = 100
 # An engine that answers with errors may be overloaded, and retries would add to that. Leaving a
 # replica that is broken adds no work to the fleet, so it costs nothing.
 _BUDGETED = frozenset({Verdict.FAILED, Verdict.BUSY})
-_FREE = frozenset({Verdict.BROKEN, Verdict.UNREACHABLE, Verdict.MISSING})
+_FREE = frozenset(
+    {Verdict.BROKEN, Verdict.UNREACHABLE, Verdict.MISSING, Verdict.STALLED, Verdict.MOVED}
+)
 
 
 class RetryPolicy:

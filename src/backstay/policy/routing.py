@@ -38,7 +38,7 @@ def _takes(replica: Replica, ticket: Ticket) -> bool:
 
 
 def _serves(replica: Replica, state: str, ticket: Ticket, now: float) -> bool:
-    if replica.state != state or replica in ticket.avoid:
+    if replica.state != state or replica.exclusions or replica in ticket.avoid:
         return False
     model, context = ticket.route
     if context and (replica.models[model].context_tokens or context) < context:

@@ -31,6 +31,7 @@ class ReplicaStatus(Struct):
     node: str | None
     zone: str | None
     region: str | None
+    exclusions: dict[str, str] = {}  # why it gets no new request although it is up
 
 
 class LaneStatus(Struct):

@@ -11,9 +11,11 @@ class Verdict(StrEnum):
     FAILED = "failed"  # the engine answered with an error of its own
     BROKEN = "broken"  # the answer was cut, reset, aborted or unreadable
     UNREACHABLE = "unreachable"  # no connection could be made
+    STALLED = "stalled"  # the whole replica stopped making tokens
+    MOVED = "moved"  # the gateway took the request off a replica that it no longer uses
     CANCELLED = "cancelled"  # the caller left, or the gateway stopped
     EXPIRED = "expired"  # the deadline passed
 
 
 # Only these say anything against a replica's health.
-FAILURES = frozenset({Verdict.FAILED, Verdict.BROKEN, Verdict.UNREACHABLE})
+FAILURES = frozenset({Verdict.FAILED, Verdict.BROKEN, Verdict.UNREACHABLE, Verdict.STALLED})
