@@ -91,7 +91,7 @@ async def test_nothing_comes_twice_when_a_stream_breaks_after_its_first_event(la
     await until(lambda: gateway.status().replicas[0].tokens_in_flight > before)
     exchange.reset()
     assert (text_of(await reply), (await reply).text.count("assistant")) == ("hello", 1)
-    assert second.seen == []
+    assert gateway.records[0].outcome == "good"
 
 
 async def test_a_stream_that_finished_is_good_without_its_done(lab):

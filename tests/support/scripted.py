@@ -118,7 +118,7 @@ class ScriptedEngine:
             exchange.reply({}, 404)
         elif self.failing_polls:
             self.failing_polls -= 1
-            exchange.reply({}, 503)
+            exchange.reply({}, 500)
         elif self.answers_polls:
             self.polls += 1
             cards = [{"id": name, "max_model_len": self.context_tokens} for name in self.models]

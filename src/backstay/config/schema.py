@@ -145,6 +145,8 @@ class Tenant(Section):
     """Input and output tokens together."""
     concurrency: Count | None = None
     """Requests queued or running."""
+    hold: Literal["nothing", "tool_calls", "unsafe"] = "tool_calls"
+    """What a stream holds until it is whole. `unsafe` adds answers that cannot be continued."""
     observe: list[TenantLimit] | bool = False
     """Limits of this tenant to count but not enforce, or `true` for all."""
 
@@ -200,11 +202,20 @@ class Lane(Section):
 
 class Retry(Section):
     attempts: Count = Field(default=3, le=10)
-    """Attempts for one request, the first included."""
+    """Attempts in a row that deliver nothing, the first included."""
     budget: float = Field(default=0.2, ge=0, le=10)
     """Retries allowed for each request served."""
     min_per_second: float = Field(default=5, ge=0, allow_inf_nan=False)
     """Retries allowed however little traffic there is."""
+
+
+class Failover(Section):
+    resume: bool = True
+    """Finish a stream that breaks on another replica."""
+    stall_timeout: Seconds = 10
+    """How long a replica may make no token at all before its requests are moved."""
+    max_remembered: Bytes = 2**20
+    """The text kept or held back for one stream. Past it, the stream flows on unprotected."""
 
 
 class Breaker(Section):
@@ -239,4 +250,5 @@ class Config(Section):
     limits: Limits = Limits()
     lanes: list[Lane] = []
     retry: Retry = Retry()
+    failover: Failover = Failover()
     breaker: Breaker = Breaker()

@@ -120,6 +120,7 @@ async def _load(fetch: Fetch, props: dict[str, Any]) -> Load:
                 total(running),
                 total(values(text, b"llamacpp:requests_deferred")),
                 mean_share(values(text, b"llamacpp:kv_cache_usage_ratio")),  # older builds only
+                total(values(text, b"llamacpp:n_decode_total")),
             )
     if props.get("endpoint_slots") is False:
         return Load()

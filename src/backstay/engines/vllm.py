@@ -49,7 +49,8 @@ async def poll(fetch: Fetch) -> Load:
         return await _poll_without_metrics(fetch)
     kv_use = values(text, b"vllm:kv_cache_usage_perc") or values(text, b"vllm:gpu_cache_usage_perc")
     waiting = values(text, b"vllm:num_requests_waiting")
-    return Load(total(running), total(waiting), mean_share(kv_use))
+    steps = total(values(text, b"vllm:generation_tokens_total"))
+    return Load(total(running), total(waiting), mean_share(kv_use), steps)
 
 
 async def count_chat(fetch: Fetch, model: str, fields: Mapping[str, Raw]) -> int | None:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
 from msgspec import Struct
@@ -11,17 +12,18 @@ from backstay.gateway.fleet import Link
 from backstay.gateway.upstream import Connection, explain
 from backstay.records.verdict import Verdict
 from backstay.wire import http
-from backstay.wire.answers import OTHER, TOKEN, Answer, Event, decode_token
+from backstay.wire.answers import TOKEN, Answer, Event, decode_token
 from backstay.wire.apis import Api
-from backstay.wire.sse import EventSplitter, EventTooLarge
+from backstay.wire.seam import Mismatch
+from backstay.wire.sse import DONE, EventSplitter, EventTooLarge
+from backstay.wire.transcript import Transcript
 
-# An answer is held back until its first token, or until it is whole, so that it can still be
-# retried. Past this size it flows on.
+# A plain answer is held back until it is whole, so that it can still be retried. Past this size it
+# flows on.
 MAX_HELD_BYTES = 2**20
 
 _OK = Verdict.OK
 _BINARY = b"application/octet-stream"
-_DONE = b"data: [DONE]\n\n"
 _VERDICTS = {
     401: Verdict.FAILED,  # the replica's key is wrong, which is not the caller's fault
     404: Verdict.MISSING,
@@ -44,6 +46,8 @@ def _verdict_for(status: int, message: str | None) -> Verdict:
 
 
 class Owner(Protocol):
+    def transcript(self) -> Transcript: ...
+
     def relay(self, attempt: "Attempt", data: bytes) -> None: ...
 
     def conclude(self, attempt: "Attempt", verdict: Verdict) -> None: ...
@@ -51,22 +55,29 @@ class Owner(Protocol):
 
 class Attempt(Struct, eq=False):
     _owner: Owner
-    _api: Api
+    api: Api
     link: Link
     answer: Answer
     _head: bytes
     _body: bytes
+    model: str
+    prompt_tokens: int
+    began_s: float
+    has_tools: bool = False
     status: int = 0
     headers: bytes = b""  # for the caller
-    held: bytes = b""  # received, and not yet relayed
+    held: bytes = b""  # a plain body, or a stream's last events
     flowing: bool = False  # whether the caller has been sent any of it
     write_chunk: Callable[[bytes], None] | None = None  # straight to the caller
     tokens: int = 0  # events that carried output
+    noted_tokens: int = 0
     reason: str = ""  # for a verdict other than OK
+    is_paused: bool = False
+    was_lost: bool = False  # its connection was, as in a crash
     _connection: Connection | None = None
     _connecting: asyncio.Task[None] | None = None
     _events: EventSplitter | None = None
-    _paused: bool = False
+    _transcript: Transcript | None = None
 
     @property
     def is_stream(self) -> bool:
@@ -80,7 +91,7 @@ class Attempt(Struct, eq=False):
             self._connecting = asyncio.create_task(self._connect())
 
     def pause(self, paused: bool) -> None:
-        self._paused = paused
+        self.is_paused = paused
         if self._connection is not None:
             self._connection.pause(paused)
 
@@ -117,30 +128,42 @@ class Attempt(Struct, eq=False):
             return
         if complete:
             events += self._events.finish()
-        read, tokens, held = self.answer.read_event, 0, self.held
-        for event in events:
-            kind = read(event)
-            if kind is TOKEN:
-                tokens += 1
-            elif kind is Event.END or kind is Event.ERROR:
-                self.held, self.tokens = held, self.tokens + tokens
-                self._end_stream(event if kind is Event.END else b"")
-                return
-            elif kind is not OTHER and not self.flowing:
-                continue  # a ping is no reason to give up the chance of a retry
-            held += event
-        self.tokens += tokens
+        self._on_events(events, complete)
+
+    def _on_events(self, events: list[bytes], complete: bool) -> None:
+        transcript, data, last = self._transcript, b"", b""
+        assert transcript is not None and self._events is not None
+        seam = transcript.seam
+        try:
+            for event in events:
+                kind = self.answer.read_event(event)
+                if kind is Event.END or kind is Event.ERROR:
+                    complete, last = True, event if kind is Event.END else b""
+                    break
+                if kind is TOKEN:
+                    self._note_token()
+                data += transcript.take(event, kind)
+                if seam is not None and seam.stopped:
+                    self.stop(_OK)
+                    return
+        except Mismatch:
+            if data:
+                self._owner.relay(self, data)
+            self.stop(Verdict.REJECTED, "made again, the answer came out differently")
+            return
         if complete:
-            self.held = held
-            self._end_stream(b"")
-        elif held and (tokens or self.flowing or len(held) > MAX_HELD_BYTES):
-            self.held = b""
-            self._owner.relay(self, held)
-        else:
-            self.held = held
+            self._end_stream(data, last)
+            return
+        if data:
+            self._owner.relay(self, data)
         if self._connection is not None:
-            is_open = self.write_chunk is not None and self._events.is_between_events
+            is_open = self.write_chunk and transcript.is_open and self._events.is_between_events
             self._connection.shortcut = self._pass_token if is_open else None
+
+    def _note_token(self) -> None:
+        if not self.tokens:
+            self.link.stall_rule.note_first_token(self.prompt_tokens, monotonic() - self.began_s)
+        self.tokens += 1
 
     def _pass_token(self, chunk: bytes) -> bool:
         """Hand on a chunk that is one ordinary token, unframed and unsplit (benchmarks/cost)."""
@@ -151,8 +174,14 @@ class Attempt(Struct, eq=False):
             choice = decode_token(event).choices[0]
         except (ValueError, RecursionError):
             return False
-        delta = choice.delta
-        if not (delta.content or delta.reasoning or delta.reasoning_content or choice.text):
+        delta, transcript = choice.delta, self._transcript
+        assert transcript is not None
+        text, thought = delta.content or choice.text, delta.reasoning or delta.reasoning_content
+        if text and not (thought or text.isspace()):
+            transcript.content.append(text)
+        elif thought and not (text or thought.isspace()):
+            transcript.reasoning.append(thought)
+        else:
             return False
         self.tokens += 1
         self.write_chunk(chunk)  # type: ignore[misc]
@@ -164,8 +193,9 @@ class Attempt(Struct, eq=False):
             self._connection = None
             self._connecting = asyncio.create_task(self._connect())
         elif self._events is not None and self.answer.finished:
-            self._end_stream(b"")
+            self._end_stream(b"", b"")
         else:
+            self.was_lost = True
             self.stop(Verdict.BROKEN, reason)
 
     def _read_head(self) -> None:
@@ -175,6 +205,7 @@ class Attempt(Struct, eq=False):
         kind = connection.header(b"content-type") or b"application/json"
         if self.status == 200 and kind.startswith(b"text/event-stream"):
             self._events, self.headers = EventSplitter(), http.EVENT_STREAM
+            self._transcript = self._owner.transcript()
             return
         self.headers = b"content-type: %b\r\n" % kind
         if self.status == 429:
@@ -192,7 +223,7 @@ class Attempt(Struct, eq=False):
                     reason = "it refused the gateway's key"
                 self._finish(_verdict_for(self.status, answer.error), reason)
             return
-        if not self._api.output_fields and _BINARY in self.headers:
+        if not self.api.output_fields and _BINARY in self.headers:
             if complete:  # vectors as bytes have no mark of their end but HTTP's
                 self._finish(_OK)
                 return
@@ -208,12 +239,16 @@ class Attempt(Struct, eq=False):
             self.held = b""
             self._owner.relay(self, held)
 
-    def _end_stream(self, last_event: bytes) -> None:
+    def _end_stream(self, data: bytes, last_event: bytes) -> None:
+        assert self._transcript is not None
         if self.answer.finished and (last_event or self.answer.has_every_choice):
-            self.held += last_event or (_DONE if self._api.shape == "openai" else b"")
-            self._finish(Verdict.OK)
-        else:
-            self._fail()
+            last_event = last_event or (DONE if self.api.shape == "openai" else b"")
+            self.held = data + self._transcript.release() + last_event
+            self._finish(_OK)
+            return
+        if data:  # the transcript counts it as sent
+            self._owner.relay(self, data)
+        self._fail()
 
     def _fail(self) -> None:
         """A 200 that did not reach a normal finish."""
@@ -231,7 +266,7 @@ class Attempt(Struct, eq=False):
     def _finish(self, verdict: Verdict, reason: str = "") -> None:
         """End with the connection fit for another request."""
         assert self._connection is not None
-        if self._paused:
+        if self.is_paused:
             self._connection.pause(False)
         self._connection.release()
         self._connection = None

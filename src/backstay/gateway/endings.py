@@ -1,6 +1,7 @@
 """What each ending of a request means: what the caller is told, pays and is recorded as."""
 
 from backstay.gateway.attempt import Attempt
+from backstay.policy.failover import Failover
 from backstay.policy.scheduler import unavailable
 from backstay.records.request import AttemptRecord, Outcome
 from backstay.records.verdict import Verdict
@@ -22,12 +23,20 @@ def passes_through(verdict: Verdict, status: int) -> bool:
     return verdict in ENGINE_REASONS and status != 503
 
 
+def broke_off(failover: Failover, attempt: Attempt | None) -> Refusal:
+    """The first failure is the cause, whatever became of the attempts to mend it."""
+    why = failover.transcript.unsaveable or "no replica could take it up"
+    if attempt is not None and not failover.transcript.unsaveable and failover.resumes:
+        why = attempt.reason.rstrip(".")
+    message = f"The answer broke off on {failover.first_failure}. It was not resumed: {why}."
+    return Refusal("upstream_failed", f"{message} It is incomplete; ask again.")
+
+
 def failed(attempt: Attempt, verdict: Verdict, attempts: int) -> Refusal:
     where = f"replica {attempt.link.replica.name!r}"
     reason = attempt.reason.rstrip(".")
-    if attempt.flowing:
-        message = f"The answer broke off on {where}: {reason}. It is incomplete; ask again."
-        return Refusal("upstream_failed", message)
+    if verdict is Verdict.REJECTED:  # too late to pass on, since a comment has begun the stream
+        return Refusal("invalid_request", f"The request was refused on {where}: {reason}.")
     if verdict is Verdict.BUSY:
         message = f"There is no room on {where}: {reason}. Try again shortly."
         return Refusal("overloaded", message, retry_after_s=1)
@@ -75,12 +84,17 @@ def outcome(status: int, reason: str) -> Outcome:
 
 
 def tokens_used(
-    attempt: Attempt | None, status: int, estimate: int, in_flight: int
+    attempt: Attempt | None, failover: Failover | None, status: int, estimate: int, in_flight: int
 ) -> tuple[int, int]:
     """Input and output. A failure that delivered nothing is free; a caller who left still pays."""
+    if failover is not None and failover.first_failure:
+        answer = attempt.answer if attempt else None
+        if not (answer and answer.input_tokens and answer.output_tokens):
+            return estimate, max(failover.sent_tokens, failover.transcript.tokens)
+        earlier = min(failover.sent_tokens, answer.input_tokens) if failover.continues else 0
+        return answer.input_tokens - earlier, answer.output_tokens + earlier
     if attempt is None or not (attempt.flowing or status in (200, 504, LEFT)):
         return 0, 0
-    answer = attempt.answer
     # A plain call that was cut off reports nothing, so it pays for the output it was taken to make.
-    output = answer.output_tokens or attempt.tokens or in_flight - estimate
-    return answer.input_tokens or estimate, output
+    output = attempt.answer.output_tokens or attempt.tokens or in_flight - estimate
+    return attempt.answer.input_tokens or estimate, output

@@ -18,6 +18,7 @@ from backstay.gateway.bugs import log_bug
 from backstay.gateway.upstream import Pool, explain
 from backstay.policy.replica import Replica
 from backstay.policy.scheduler import Scheduler
+from backstay.policy.stalls import StallRule
 from backstay.records.engine import Description, Load, ServedModel
 from backstay.records.status import ReplicaState
 from backstay.wire import http
@@ -29,6 +30,10 @@ POLL_TIMEOUT_S = 5.0
 _HURRIED_S = 0.1  # between polls, while capacity is being learned
 _POLLS_PER_DESCRIPTION = 5
 _REFRESH_WAIT_S = 1.0
+_WAITS_FOR_BATCH: dict[str | None, tuple[str, ...]] = {
+    "llamacpp": ("/metrics", "/slots"),
+    "sglang": ("/v1/loads", "/server_info", "/get_server_info"),
+}
 
 log = logging.getLogger("backstay.gateway")
 
@@ -47,12 +52,23 @@ class Link:
         self.heard_s = -math.inf  # when it last sent any request anything
         self.described_s = -math.inf
         self.attempts: set[Attempt] = set()  # running on it
+        self.answered_s: dict[str, float] = {}  # when it last made tokens, by model
+        self.asked_s = math.inf  # when the poll under way began
+        self.polled_s = -math.inf
+        self.stall_rule = StallRule()
         self.is_doubted = False
         self.woken = asyncio.Event()
 
     async def ask(self, path: str, body: bytes | None) -> Reply:
-        async with asyncio.timeout(POLL_TIMEOUT_S):
-            return await self.pool.fetch(path, body)
+        # An engine's readings may wait for its batch. Its readiness does not.
+        self.asked_s = (
+            math.inf if path.startswith(_WAITS_FOR_BATCH.get(self.engine, ())) else monotonic()
+        )
+        try:
+            async with asyncio.timeout(POLL_TIMEOUT_S):
+                return await self.pool.fetch(path, body)
+        finally:
+            self.asked_s = math.inf
 
 
 class Fleet:
@@ -134,6 +150,7 @@ class Fleet:
                 self._describe(link, await dialect.describe(link.ask))
                 link.described_s = began_s
             link.load = await dialect.poll(link.ask)
+            link.polled_s = monotonic()
         except NotReady as cause:
             self._fail(link, "loading" if cause.loading else "down", str(cause))
         except TimeoutError:
@@ -188,6 +205,7 @@ class Fleet:
         replica.capacity.describe(description)
         if models != replica.models:
             replica.models = models
+            link.answered_s = {k: v for k, v in link.answered_s.items() if k in models}
             self._catalog.rebuild()
 
     @staticmethod

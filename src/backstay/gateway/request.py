@@ -13,27 +13,28 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from backstay.gateway import endings
+from backstay.gateway import endings, resume
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.call import Call
-from backstay.gateway.caller import Caller
+from backstay.gateway.reply import KEEP_ALIVE_S, Reply
 from backstay.gateway.sizer import INLINE_BYTES
-from backstay.policy.breaker import EVERYBODY
+from backstay.gateway.tries import Tries
 from backstay.policy.catalog import Model
+from backstay.policy.failover import Failover
 from backstay.policy.lanes import Lane
-from backstay.policy.replica import Replica
 from backstay.policy.retry import SAME_REPLICA_PAUSE_S
 from backstay.policy.sizing import Size
 from backstay.policy.tenant import Tenant
 from backstay.policy.ticket import Ticket
 from backstay.records.request import AttemptRecord, RequestRecord, new_request_id
-from backstay.records.verdict import FAILURES, Verdict
+from backstay.records.verdict import Verdict
 from backstay.wire import http
 from backstay.wire.answers import Answer
 from backstay.wire.apis import Api
 from backstay.wire.body import Body, cap_output, read_body
 from backstay.wire.refusal import Refusal
+from backstay.wire.transcript import Transcript
 
 if TYPE_CHECKING:
     from backstay.gateway.traffic import Traffic
@@ -45,11 +46,12 @@ _OK = Verdict.OK
 
 class Request(Struct, eq=False):
     _traffic: "Traffic"
-    _caller: Caller
+    _reply: Reply
     _call: Call
     _api: Api
     _tenant: Tenant
     _ticket: Ticket
+    _tries: Tries
     _session: str
     _id: str = field(default_factory=new_request_id)
     _arrived_s: float = field(default_factory=monotonic)
@@ -63,8 +65,7 @@ class Request(Struct, eq=False):
     _first_token_s: float | None = None
     _progress_s: float | None = None
     _attempt: Attempt | None = None
-    _attempts: list[AttemptRecord] = []
-    _failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
+    _failover: Failover | None = None
     _waiting: asyncio.Task[None] | asyncio.TimerHandle | None = None
     _timer: asyncio.TimerHandle | None = None
 
@@ -72,7 +73,7 @@ class Request(Struct, eq=False):
 
     def start(self) -> None:
         traffic, data = self._traffic, self._call.body
-        self._caller.listener = self._ticket.owner = self
+        self._reply.caller.listener = self._ticket.owner = self
         self._call.reply_headers += f"x-request-id: {self._id}\r\n".encode()
         traffic.live.add(self)
         try:
@@ -109,7 +110,8 @@ class Request(Struct, eq=False):
             self._waiting = None
             if api.counts_only:
                 self._settle(200, "")
-                self._caller.reply(200, http.JSON, traffic.describe_size(api, body, model, size))
+                counted = traffic.describe_size(api, body, model, size)
+                self._reply.caller.reply(200, http.JSON, counted)
             else:
                 self._admit(body, model, size)
         except Refusal as refusal:
@@ -169,118 +171,172 @@ class Request(Struct, eq=False):
         if ticket.queued_s:
             self._queue_s += now - ticket.queued_s
             ticket.queued_s = 0.0
-        api, link = self._api, traffic.fleet.links[ticket.replica]
+        api, link, tries = self._api, traffic.fleet.links[ticket.replica], self._tries
+        if tries.failure is not None and tries.failure[0] is not ticket.replica:
+            tries.leave(None, now)
+        if (failover := self._failover) is not None and failover.first_failure:
+            body = failover.next_body(link.engine)
+            failover.resumes += 1
+            self._reply.comment(b"resumed, " + link.header.rstrip(), now)
         headers, payload = traffic.outbound.build(self._call, body, self._model)
-        head = link.pool.head(api.path, payload, headers)
-        attempt = self._attempt = Attempt(self, api, link, Answer(api, ticket.slots), head, payload)
+        head, answer = link.pool.head(api.path, payload, headers), Answer(api, ticket.slots)
+        attempt = Attempt(self, api, link, answer, head, payload, self._model, ticket.tokens, now)
+        self._attempt = attempt
         link.attempts.add(attempt)
         attempt.start(now)
 
     def conclude(self, attempt: Attempt, verdict: Verdict) -> None:
         """An attempt has ended. Its verdict decides the blame, the retry and the reply."""
-        replica, now = attempt.link.replica, monotonic()
+        link, now = attempt.link, monotonic()
         self._attempt = None
-        attempt.link.attempts.remove(attempt)
-        self._attempts.append(AttemptRecord(replica.name, verdict))
+        link.attempts.remove(attempt)
+        self._tries.records.append(AttemptRecord(link.replica.name, verdict))
         if verdict is _OK:
-            attempt.link.heard_s = now
-            self._failure = None
-            replica.breaker.succeed(self._ticket)
-            self._settle(200, "", attempt)
-            self._deliver(attempt)
+            link.heard_s = link.answered_s[self._model] = now
+            self._tries.failure = None
+            link.replica.breaker.succeed(self._ticket)
+            if self._failover is not None or self._reply.has_begun:
+                self._finish_stream(attempt)
+            else:
+                self._settle(200, "", attempt)
+                self._reply.deliver(attempt)
         elif verdict not in (Verdict.CANCELLED, Verdict.EXPIRED):
-            if verdict in FAILURES:
-                self._failure = replica, verdict
-            self._traffic.note_trouble(attempt.link, verdict, now)
-            if attempt.flowing or not self._retry(replica, verdict, now):
+            self._traffic.note_trouble(link, verdict, now)
+            self._tries.note_failure(attempt, verdict, now)
+            if not self._retry(attempt, verdict, now):
                 self._give_up(attempt, verdict)
 
-    def _retry(self, replica: Replica, verdict: Verdict, now: float) -> bool:
+    def _retry(self, attempt: Attempt, verdict: Verdict, now: float) -> bool:
         """On another replica if there is one, and otherwise on the same one after a pause."""
-        scheduler, ticket = self._traffic.scheduler, self._ticket
-        elsewhere = any(other is not replica for other in scheduler.able(ticket, now))
-        again = verdict is not Verdict.MISSING and not replica.breaker.is_probe(ticket)
-        if not (elsewhere or again):
+        traffic, ticket, failover = self._traffic, self._ticket, self._failover
+        if failover is not None:
+            failover.transcript.drop_held()
+        if failover is not None and failover.transcript.has_begun:
+            if not resume.plan(traffic, failover, ticket, attempt, verdict, now):
+                return False
+            # Another plan follows a refused one, and that is nobody's failure.
+            verdict = Verdict.MOVED if verdict is Verdict.REJECTED else verdict
+        elif attempt.flowing:
             return False
-        if not self._traffic.retries.allows(verdict, len(self._attempts), now):
+        replica = attempt.link.replica
+        elsewhere = self._tries.plan(replica, verdict, traffic.scheduler, traffic.retries, now)
+        if elsewhere is None:
             return False
-        scheduler.release(ticket)
-        ticket.tokens = self._input_tokens
-        if elsewhere:
-            self._blame(now)
-            replica.breaker.leave(ticket)
-            ticket.avoid += (replica,)
+        traffic.scheduler.release(ticket)
+        ticket.tokens = self._input_tokens + (failover.sent_tokens if failover else 0)
+        if elsewhere and not (failover and failover.needs_count):
             self._requeue()
         else:
-            ticket.avoid = tuple(other for other in scheduler.replicas if other is not replica)
-            loop = asyncio.get_running_loop()
-            self._waiting = loop.call_later(SAME_REPLICA_PAUSE_S, self._requeue)
-            self._traffic.dispatch()
+            self._waiting = asyncio.create_task(self._retry_later(pause=not elsewhere))
+            traffic.dispatch()
         return True
 
-    def _requeue(self) -> None:
-        self._waiting, now = None, monotonic()
-        self._traffic.scheduler.resubmit(self._ticket, now)
-        self._traffic.dispatch()
-        if self._ticket.replica is None and not self._traffic.scheduler.able(self._ticket, now):
-            self.strand()
+    async def _retry_later(self, *, pause: bool) -> None:
+        failover, body = self._failover, self._body
+        if pause:
+            await asyncio.sleep(SAME_REPLICA_PAUSE_S)
+        if failover is not None and failover.needs_count and body is not None:
+            await resume.count_sent(self._traffic, failover, self._ticket, self._api, body)
+        if failover is not None and failover.is_spent:
+            self._settle(200, "")
+            self._reply.caller.end(failover.closing("length", self._input_tokens))
+        else:
+            self._requeue()
 
-    def _blame(self, now: float) -> None:
-        """Count this request against a replica's breaker: once, when it leaves that replica."""
-        if self._failure is not None:
-            replica, verdict = self._failure
-            culprit = EVERYBODY if verdict is Verdict.UNREACHABLE else self._ticket.caller
-            replica.breaker.fail(self._ticket, culprit, now)
-            self._failure = None
+    def _requeue(self) -> None:
+        traffic, ticket, now = self._traffic, self._ticket, monotonic()
+        self._waiting = None
+        traffic.scheduler.resubmit(ticket, now)
+        traffic.dispatch()
+        # Half an answer is worth waiting for a replica to come back, and the sweep bounds that.
+        if not (ticket.replica or self._reply.has_begun or traffic.scheduler.able(ticket, now)):
+            self.strand()
 
     # Relay
 
-    def relay(self, attempt: Attempt, data: bytes) -> None:
-        if attempt.flowing:
-            self._caller.write(data)
-            return
-        attempt.flowing, self._first_token_s = True, monotonic()
-        self._caller.begin(200, attempt.headers + self._labels(attempt), data)
-        if self._ticket.slots == 1:
-            attempt.write_chunk = self._caller.chunk_writer()
-        self._note_output(attempt, attempt.tokens, self._first_token_s)
+    def transcript(self) -> Transcript:
+        if self._failover is None:
+            assert self._body is not None
+            self._failover = resume.new_failover(
+                self._traffic, self._tenant.name, self._api, self._body
+            )
+        if self._attempt is not None and self._body is not None:
+            self._attempt.has_tools = self._body.has_tools
+        return self._failover.transcript
 
-    def _note_output(self, attempt: Attempt, output_tokens: int, now: float) -> None:
-        growth = self._input_tokens + output_tokens - self._ticket.tokens
-        if growth > 0:
-            self._traffic.scheduler.grow(self._ticket, growth)
-            if attempt.is_stream:
-                self._progress_s = attempt.link.heard_s = now
+    def relay(self, attempt: Attempt, data: bytes) -> None:
+        self._reply.relay(attempt, data)
+        if not attempt.flowing:
+            attempt.flowing, now = True, monotonic()
+            self._first_token_s = self._first_token_s or now
+            if self._ticket.slots == 1:
+                attempt.write_chunk = self._reply.caller.chunk_writer()
+            if self._reply.caller.paused:
+                attempt.pause(True)
+            self._note_tokens(attempt, now)
 
     def caller_paused(self, paused: bool) -> None:
         if self._attempt is not None:
             self._attempt.pause(paused)
 
-    def _deliver(self, attempt: Attempt) -> None:
-        if attempt.flowing:
-            self._caller.end(attempt.held)
-        else:
-            self._caller.reply(
-                attempt.status, attempt.headers + self._labels(attempt), attempt.held
-            )
+    def tick(self, now: float) -> None:
+        """At least once a second. A timer for each request would cost more than these visits."""
+        if self._deadline_s - now < self._traffic.horizon_s:
+            self._arm_deadline(now)
+        attempt, body, reply = self._attempt, self._body, self._reply
+        if body is None:
+            return
+        if body.stream or self._failover is not None:
+            if attempt is not None and attempt.tokens > attempt.noted_tokens:
+                self._note_tokens(attempt, now)
+            is_silent = now - (reply.sent_s or self._arrived_s) >= KEEP_ALIVE_S
+            if is_silent and (attempt is None or attempt.is_stream or not attempt.status):
+                reply.comment(b"waiting", now)
+        elif attempt is not None and self._api.output_fields:
+            output = min((now - attempt.began_s) * PLAIN_TOKENS_PER_S, body.max_tokens or math.inf)
+            tokens = self._input_tokens + int(output) * self._ticket.slots
+            self._traffic.scheduler.grow(self._ticket, tokens - self._ticket.tokens)
 
-    def _labels(self, attempt: Attempt) -> bytes:
-        if observed := self._ticket.observed:
-            return attempt.link.header + http.header("x-backstay-observed", ", ".join(observed))
-        return attempt.link.header
+    def _note_tokens(self, attempt: Attempt, now: float) -> None:
+        ticket, link = self._ticket, attempt.link
+        self._traffic.scheduler.grow(ticket, attempt.tokens - attempt.noted_tokens)
+        attempt.noted_tokens = attempt.tokens
+        self._progress_s = link.heard_s = link.answered_s[self._model] = now
+        if self._failover is not None and self._failover.transcript.compact():
+            self._reply.sent_s = now
+        # One long answer that is plainly flowing must not keep a breaker half open.
+        breaker = link.replica.breaker
+        if breaker.is_probe(ticket) and now - attempt.began_s >= breaker.cooldown_s:
+            breaker.succeed(ticket)
 
     # Settle
 
+    def _finish_stream(self, attempt: Attempt) -> None:
+        failover = self._failover
+        if self._reply.has_begun and not (attempt.is_stream or attempt.flowing):
+            attempt.reason = "it answered a stream with a plain reply"
+            self._give_up(attempt, Verdict.FAILED)
+            return
+        if failover is not None and failover.transcript.seam and failover.transcript.seam.stopped:
+            attempt.held = failover.closing("stop", self._input_tokens)
+        self._settle(200, "", attempt)
+        self._reply.deliver(attempt)
+
     def _give_up(self, attempt: Attempt, verdict: Verdict) -> None:
-        if not attempt.flowing and endings.passes_through(verdict, attempt.status):
+        if not self._reply.has_begun and endings.passes_through(verdict, attempt.status):
             self._settle(attempt.status, endings.ENGINE_REASONS[verdict], attempt)
-            self._deliver(attempt)
+            self._reply.deliver(attempt)
+        elif self._failover is not None and self._failover.first_failure:
+            self._end_with(endings.broke_off(self._failover, attempt), attempt)
         else:
-            self._end_with(endings.failed(attempt, verdict, len(self._attempts)), attempt)
+            self._end_with(endings.failed(attempt, verdict, len(self._tries.records)), attempt)
 
     def strand(self) -> None:
         """No replica is left that could serve it."""
-        self.refuse(endings.stranded(self._model, self._attempts))
+        if self._failover is not None and self._failover.first_failure:
+            self.refuse(endings.broke_off(self._failover, None))
+        else:
+            self.refuse(endings.stranded(self._model, self._tries.records))
 
     def refuse(self, refusal: Refusal, verdict: Verdict = Verdict.CANCELLED) -> None:
         """End the request from outside, in whatever phase it is."""
@@ -291,15 +347,7 @@ class Request(Struct, eq=False):
 
     def _end_with(self, refusal: Refusal, attempt: Attempt | None) -> None:
         self._settle(refusal.status, refusal.code, attempt)
-        if attempt is None or not attempt.flowing:
-            self._caller.reply(
-                refusal.status, http.refusal_headers(refusal), self._api.error_body(refusal)
-            )
-        elif attempt.is_stream:
-            event = self._api.error_event(refusal, attempt.answer.sequence_number)
-            self._caller.end(attempt.held + event)
-        else:
-            self._caller.abort()  # half a JSON body has no way to carry an error
+        self._reply.refuse(refusal)
 
     def caller_left(self) -> None:
         attempt = self._attempt
@@ -307,25 +355,6 @@ class Request(Struct, eq=False):
             attempt.stop(Verdict.CANCELLED)
         silence_s = monotonic() - (self._progress_s or self._arrived_s)
         self._settle(endings.LEFT, endings.why_left(silence_s), attempt)
-
-    def tick(self, now: float) -> None:
-        """About once a second. A timer for each request would cost more than these visits."""
-        if self._deadline_s - now < self._traffic.horizon_s:
-            self._arm_deadline(now)
-        attempt, ticket, body = self._attempt, self._ticket, self._body
-        if attempt is None or body is None:
-            return
-        if self._first_token_s is not None:
-            self._note_output(attempt, attempt.tokens, now)
-            # One long answer that is plainly flowing must not keep a breaker half open.
-            breaker = attempt.link.replica.breaker
-            flowed_s = (self._progress_s or 0) - self._first_token_s
-            if breaker.is_probe(ticket) and flowed_s >= breaker.cooldown_s:
-                breaker.succeed(ticket)
-        elif self._api.output_fields and not body.stream:
-            running_s = now - self._arrived_s - self._queue_s
-            output = int(min(running_s * PLAIN_TOKENS_PER_S, body.max_tokens or math.inf))
-            self._note_output(attempt, output * ticket.slots, now)
 
     def _arm_deadline(self, now: float) -> None:
         if self._timer is not None:
@@ -339,19 +368,17 @@ class Request(Struct, eq=False):
     def _settle(self, status: int, reason: str, attempt: Attempt | None = None) -> None:
         traffic, ticket, now = self._traffic, self._ticket, monotonic()
         traffic.live.remove(self)
-        self._caller.listener = ticket.owner = None
+        self._reply.caller.listener = ticket.owner = None
         if self._waiting is not None:
             self._waiting.cancel()
         if self._timer is not None:
             self._timer.cancel()
         used_input, used_output = endings.tokens_used(
-            attempt, status, self._input_tokens, ticket.tokens
+            attempt, self._failover, status, self._input_tokens, ticket.tokens
         )
         if self._admitted:
-            if self._failure is not None:
-                self._blame(now)
-            if attempt is not None and status != 200:
-                attempt.link.replica.breaker.leave(ticket)
+            if status != 200 or attempt is None:
+                self._tries.leave(attempt.link.replica if attempt else None, now)
             traffic.scheduler.release(ticket, used_output)
             self._tenant.release(ticket.caller[1])
             if self._tenant.is_limited:
@@ -369,7 +396,7 @@ class Request(Struct, eq=False):
         tenant.spend_tokens(used_tokens - self._input_tokens, observed, now)
         if status != 200 and not used_tokens:
             tenant.refund_turn(user, self._session)
-            if status in (429, 503) or (not self._attempts and status == 400):
+            if status in (429, 503) or (not self._tries.records and status == 400):
                 tenant.refund_rate(user, observed, now)
 
     def _record(
@@ -381,8 +408,8 @@ class Request(Struct, eq=False):
         used_output: int,
         now: float,
     ) -> RequestRecord:
-        first_token_s = None
-        if attempt is not None and attempt.is_stream and attempt.tokens:
+        failover, first_token_s = self._failover, None
+        if failover is not None and failover.transcript.has_begun:
             first_token_s = (self._first_token_s or now) - self._arrived_s
         if attempt is None and self._ticket.queued_s:
             self._queue_s += now - self._ticket.queued_s
@@ -394,7 +421,7 @@ class Request(Struct, eq=False):
             self._model,
             self._lane.name if self._lane else "",
             self._body is not None and self._body.stream,
-            200 if attempt is not None and attempt.flowing else status,
+            200 if self._reply.has_begun else status,
             endings.outcome(status, reason),
             reason,
             self._queue_s,
@@ -402,6 +429,8 @@ class Request(Struct, eq=False):
             now - self._arrived_s,
             used_input or self._input_tokens,
             used_output,
-            self._attempts,
+            self._tries.records,
             self._ticket.observed,
+            failover.resumes if failover else 0,
+            failover is not None and bool(failover.transcript.unsaveable),
         )

@@ -9,8 +9,10 @@ from backstay.gateway.browsers import Browsers
 from backstay.gateway.call import Call
 from backstay.gateway.caller import Caller
 from backstay.gateway.endings import outcome
+from backstay.gateway.reply import Reply
 from backstay.gateway.request import Request
 from backstay.gateway.traffic import Traffic, model_not_found
+from backstay.gateway.tries import Tries
 from backstay.policy.ticket import Ticket
 from backstay.records.request import RequestRecord, new_request_id
 from backstay.wire import apis, http
@@ -59,7 +61,8 @@ class Routes:
         elif call.api is not None and (tenant := call.tenant) is not None:
             user, session = self._traffic.identity.claims(call)
             ticket = Ticket((tenant.name, user), tenant.priority)
-            Request(self._traffic, caller, call, call.api, tenant, ticket, session).start()
+            reply, tries = Reply(caller, call.api, ticket.observed), Tries(ticket)
+            Request(self._traffic, reply, call, call.api, tenant, ticket, tries, session).start()
         elif call.path == b"/healthz":
             caller.reply(200, http.JSON, b'{"status":"alive"}')
         elif call.path == b"/readyz" and self._traffic.can_serve(monotonic()):

@@ -29,7 +29,7 @@ class Gateway:
     ) -> None:
         limits = config.limits
         waits_s = (limits.upload_timeout, limits.idle_timeout, limits.slow_reader_timeout)
-        self._sweep_s = max(0.01, min(1.0, min(waits_s) / 4))
+        self._sweep_s = max(0.01, min(1.0, min(waits_s) / 4, config.failover.stall_timeout / 8))
         self._config = config
         self._traffic = Traffic(config, secret, record, self._sweep_s)
         self._callers = Callers(Routes(config, self._traffic), limits, len(config.tenants))
@@ -85,6 +85,7 @@ class Gateway:
             caller.abort()
         if self._sweeping is not None:
             self._sweeping.cancel()
+        traffic.stalls.stop()
         await traffic.sizer.stop()
         await traffic.fleet.stop()
 

@@ -86,7 +86,7 @@ class Sizer:
                 size := await self._by_tokenizer(track, body, model, is_chat)
             ):
                 return size
-            if link := self._least_busy(body, model):
+            if link := self._least_busy(ticket, body, model):
                 with contextlib.suppress(OSError, NotReady, WorkerFailed):
                     async with asyncio.timeout(track.timeout_s):
                         if size := await self._by_engine(link, api, body, model, is_chat):
@@ -136,10 +136,12 @@ class Sizer:
         tokens = await dialect.count_text(fetch, model.name, Raw(text))
         return None if tokens is None else counted(body, model, tokens, "engine", templated=False)
 
-    def _least_busy(self, body: Body, model: Model) -> Link | None:
+    def _least_busy(self, ticket: Ticket, body: Body, model: Model) -> Link | None:
         """Of the lane that the prompt will probably take, so that a pool's isolation holds."""
         replicas = model.by_lane[self._rules.lane(estimated(body, model))]
-        ready = [replica for replica in replicas if replica.state == "ready"]
+        ready = [
+            r for r in replicas if r.state == "ready" and not (r.exclusions or r in ticket.avoid)
+        ]
         return self._fleet.links[min(ready, key=lambda r: r.tokens)] if ready else None
 
     async def _keep_loaded(self) -> None:

@@ -10,6 +10,7 @@ from backstay.gateway.fleet import Fleet, Link
 from backstay.gateway.identity import Identity
 from backstay.gateway.outbound import Outbound
 from backstay.gateway.sizer import Sizer
+from backstay.gateway.stalls import Stalls
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.catalog import Model
 from backstay.policy.limit import Limit
@@ -42,6 +43,7 @@ class Traffic:
         self.fleet = Fleet(config, self.scheduler, self._polled)
         self.sizer = Sizer(config, self.sizes, self.fleet)
         self.retries = RetryPolicy(config.retry, now)
+        self.stalls = Stalls(self)
         self.outbound = Outbound(secret)
         self.timeout = Limit("request_timeout", limits.request_timeout, limits.observe)
         self.horizon_s = 2 * sweep_s  # a deadline this near gets a timer of its own
@@ -55,12 +57,15 @@ class Traffic:
 
     def _polled(self, replica: Replica) -> None:
         self.sizes.note_memory(replica.capacity.memory_tokens)
+        if replica.state == "down" and (link := self.fleet.links.get(replica)):
+            self.stalls.note_down(link)
         self.dispatch()
 
     def sweep(self, now: float) -> None:
         for request in self.live:
             request.tick(now)
         self.fleet.sweep(now)
+        self.stalls.sweep(now)
         if self.scheduler.waiting:
             for ticket in self.scheduler.stranded(now):
                 if ticket.owner is not None and ticket.replica is None:

@@ -1,10 +1,11 @@
-"""Whether a request that failed before its first byte is tried again."""
+"""Whether a request whose attempt failed is tried again."""
 
 from backstay.config.schema import Retry
 from backstay.policy.bucket import Bucket
 from backstay.records.verdict import Verdict
 
 SAME_REPLICA_PAUSE_S = 0.05
+MOST_ATTEMPTS = 16
 
 # Savings are capped, so that a long quiet spell cannot fund a storm.
 _SAVED_S = 2
@@ -26,9 +27,9 @@ class RetryPolicy:
         self._budget = Bucket(capacity, config.min_per_second, now)
         self.requests = 0  # count each one here; it is paid in when a retry is next wanted
 
-    def allows(self, verdict: Verdict, attempts: int, now: float) -> bool:
-        """Spends from the budget if the answer is yes."""
-        if attempts >= self._attempts:
+    def allows(self, verdict: Verdict, fruitless: int, attempts: int, now: float) -> bool:
+        """Spends from the budget if the answer is yes. `fruitless` attempts delivered nothing."""
+        if fruitless >= self._attempts or attempts >= MOST_ATTEMPTS:
             return False
         self._budget.spend(-self._share * self.requests, now)
         self.requests = 0

@@ -22,3 +22,4 @@ class Load(Struct, frozen=True):
     running: int | None = None
     waiting: int | None = None
     kv_use: float | None = None  # 0 to 1
+    steps: int | None = None  # a counter that moves whenever the engine generates

@@ -42,3 +42,5 @@ class RequestRecord(Struct, array_like=True, gc=False):
     output_tokens: int
     attempts: list[AttemptRecord]
     observed: list[str]  # observe-only limits that would have acted on this request
+    resumes: int = 0  # times that its stream went on in another attempt
+    unprotected: bool = False  # its stream could not have been resumed, from some point on

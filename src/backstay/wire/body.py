@@ -51,6 +51,10 @@ class Body(Struct, gc=False):
     choices: int = 1  # answers asked for each prompt
 
     @property
+    def has_tools(self) -> bool:
+        return not isinstance(self.source, bytes) and "tools" in self.source
+
+    @property
     def fields(self) -> dict[str, Raw]:
         """In the caller's order, each once. They are what goes upstream."""
         if isinstance(self.source, bytes):

@@ -2,6 +2,7 @@
 
 import re
 
+DONE = b"data: [DONE]\n\n"
 MAX_EVENT_BYTES = 16 * 2**20
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n|\r\r")

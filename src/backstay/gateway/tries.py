@@ -1,0 +1,63 @@
+"""One request's attempts so far: who is to blame, and where the next may go."""
+
+from msgspec import Struct
+
+from backstay.gateway.attempt import Attempt
+from backstay.policy.breaker import EVERYBODY
+from backstay.policy.replica import Replica
+from backstay.policy.retry import RetryPolicy
+from backstay.policy.scheduler import Scheduler
+from backstay.policy.ticket import Ticket
+from backstay.records.request import AttemptRecord
+from backstay.records.verdict import FAILURES, Verdict
+
+_SOON_S = 5.0
+
+
+class Tries(Struct, eq=False):
+    _ticket: Ticket
+    records: list[AttemptRecord] = []
+    _fruitless: int = 0  # in a row, with nothing delivered
+    failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
+
+    def note_failure(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
+        replica = attempt.link.replica
+        # A long answer may outlive every replica that it has been on. But one that engines crash
+        # soon after taking up may be the cause, and gets no more attempts than any other.
+        if attempt.flowing and not (attempt.was_lost and now - attempt.began_s < _SOON_S):
+            self._fruitless, self._ticket.avoid = 0, ()
+        self._fruitless += verdict is not Verdict.MOVED
+        if verdict in FAILURES:
+            self.failure = replica, verdict
+
+    def plan(
+        self,
+        replica: Replica,
+        verdict: Verdict,
+        scheduler: Scheduler,
+        policy: RetryPolicy,
+        now: float,
+    ) -> bool | None:
+        """Whether the next attempt goes to another replica, or None if there is to be none."""
+        ticket = self._ticket
+        elsewhere = any(other is not replica for other in scheduler.able(ticket, now))
+        again = verdict is not Verdict.MISSING and not replica.breaker.is_probe(ticket)
+        if not (elsewhere or again):
+            return None
+        if not policy.allows(verdict, self._fruitless, len(self.records), now):
+            return None
+        if elsewhere:
+            self.leave(replica, now)
+            ticket.avoid += (replica,)
+        return elsewhere
+
+    def leave(self, replica: Replica | None, now: float) -> None:
+        """A request counts against a replica's breaker once, when it leaves that replica."""
+        if self.failure is not None:
+            failed, verdict = self.failure
+            is_surely_the_replica = verdict in (Verdict.UNREACHABLE, Verdict.STALLED)
+            culprit = EVERYBODY if is_surely_the_replica else self._ticket.caller
+            failed.breaker.fail(self._ticket, culprit, now)
+            self.failure = None
+        if replica is not None:
+            replica.breaker.leave(self._ticket)

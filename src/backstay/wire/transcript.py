@@ -1,0 +1,168 @@
+"""What a stream's caller has been sent, and what is held back so that it can be made again.
+
+Held back are: all before the first token; a token of only whitespace, until the next, since a
+template would trim it from a continuation; a tool call, until the answer is whole; and whole
+answers that could not be continued, if the tenant asks for that.
+"""
+
+from typing import Any, Literal
+
+from backstay.wire import sse
+from backstay.wire.answers import TOKEN, Event
+from backstay.wire.apis import CHAT, Api
+from backstay.wire.lenient import dumps, loads
+from backstay.wire.seam import KINDS, Kind, Place, Seam, index_of, output_of, texts_of
+
+Hold = Literal["nothing", "tool_calls", "unsafe"]
+
+_MOST_BLANKS = 32
+_MOST_PLACES = 4096
+_PLAIN_KEYS = frozenset((*KINDS, "role"))
+_CALL_MARKS = (b'"tool_use"', b'"function_call"')
+
+
+class Transcript:
+    def __init__(self, api: Api, hold: Hold, most_bytes: int, *, is_unsafe: bool) -> None:
+        self._api = api
+        self._hold = hold
+        self._most_bytes = most_bytes
+        self._holds_all = self._holds_from_start = hold == "unsafe" and is_unsafe
+        self._held: list[tuple[bytes, dict[str, Any]]] = []
+        self._held_bytes = self._bytes = self._tokens = 0
+        # Since the last `compact`, one string for each token. The relay appends to these two.
+        self.content: list[str] = []
+        self.reasoning: list[str] = []
+        self._recent: dict[Place, list[str]] = {
+            (0, "content"): self.content,
+            (0, "reasoning"): self.reasoning,
+        }
+        self._older: dict[Place, list[str]] = {}
+        self._first: dict[str, Any] = {}
+        self._reasoning_key = ""
+        self._finished: set[int] = set()
+        self.seam: Seam | None = None
+        self.has_begun = False  # whether any event has been let go
+        self.unsaveable = ""  # why no other attempt could take over
+
+    @property
+    def is_open(self) -> bool:
+        """Whether an ordinary token may go straight to the caller."""
+        return self.has_begun and not (self._held or self._holds_all or self.seam)
+
+    @property
+    def tokens(self) -> int:
+        return self._tokens + sum(map(len, self._recent.values()))
+
+    def take(self, event: bytes, kind: Event) -> bytes:
+        """What to send now. Raises Mismatch."""
+        if kind is Event.COMMENT:
+            return event if self.has_begun else b""
+        chunk = _chunk(event) if self._api.shape == "openai" else {}
+        if self.seam is not None and chunk:
+            if not self.seam.mend(chunk):
+                return b""
+            event = b"data: %b\n\n" % dumps(chunk)
+        self._held.append((event, chunk))
+        self._held_bytes += len(event)
+        if self._held_bytes > self._most_bytes:
+            self._hold, self._holds_all = "nothing", False
+        elif self._should_hold(event, kind, chunk):
+            return b""
+        return self.release()
+
+    def release(self) -> bytes:
+        held, self._held, self._held_bytes = self._held, [], 0
+        for _, chunk in held:
+            self._remember(chunk)
+        return b"".join(event for event, _ in held)
+
+    def drop_held(self) -> None:
+        """Its attempt has failed, and the caller never saw it."""
+        self._held, self._held_bytes, self._holds_all = [], 0, self._holds_from_start
+
+    def compact(self) -> bool:
+        """Call now and then: a string for each token takes ten times the memory of its text.
+
+        Returns whether any text has been sent since the last call.
+        """
+        before = self._tokens
+        for place, parts in self._recent.items():
+            if parts:
+                text = "".join(parts)
+                self._tokens += len(parts)
+                self._bytes += len(text.encode(errors="surrogatepass"))
+                self._older.setdefault(place, []).append(text)
+                parts.clear()
+        if self._bytes > self._most_bytes:
+            self.unsaveable = self.unsaveable or "it is longer than failover.max_remembered"
+        if self.unsaveable:
+            self._older.clear()
+        return self._tokens > before or (self._api.shape != "openai" and self.is_open)
+
+    def text(self, kind: Kind) -> str:
+        self.compact()
+        return "".join(self._older.get((0, kind), ()))
+
+    def new_seam(self, *, replay: bool) -> Seam:
+        self.compact()
+        identity = {key: value for key, value in self._first.items() if key in ("id", "created")}
+        self.seam = Seam(identity, self._reasoning_key)
+        if replay:
+            self.seam.finished = set(self._finished)
+            self.seam.repeated = {place: "".join(parts) for place, parts in self._older.items()}
+        return self.seam
+
+    def closing(self, reason: str, usage: dict[str, int] | None) -> bytes:
+        """The end of an answer that reached its `max_tokens`, or a stop string, at the seam."""
+        frame = {k: v for k, v in self._first.items() if k in ("id", "object", "created", "model")}
+        output: dict[str, object] = {"delta": {}} if self._api is CHAT else {"text": ""}
+        chunks = [frame | {"choices": [{"index": 0, **output, "finish_reason": reason}]}]
+        if usage:
+            chunks.append(frame | {"choices": [], "usage": usage})
+        return b"".join(b"data: %b\n\n" % dumps(chunk) for chunk in chunks) + sse.DONE
+
+    def _should_hold(self, event: bytes, kind: Event, chunk: dict[str, Any]) -> bool:
+        outputs = [output_of(choice) for choice in _choices(chunk)]
+        texts = [item for output in outputs for item in texts_of(output).items()]
+        if self._hold != "nothing" and not self.unsaveable:
+            if self._api.shape == "openai":
+                self._holds_all |= any(output.get("tool_calls") for output in outputs)
+                self._holds_all |= self._hold == "unsafe" and "reasoning" in dict(texts)
+            elif kind is not TOKEN:
+                self._holds_all |= any(mark in event for mark in _CALL_MARKS)
+        if self._holds_all or (kind is not TOKEN and not self.has_begun):
+            return True
+        is_blank = bool(texts) and all(text.isspace() for _, text in texts)
+        return is_blank and self._api is CHAT and len(self._held) <= _MOST_BLANKS
+
+    def _remember(self, chunk: dict[str, Any]) -> None:
+        self.has_begun = True
+        self._first = self._first or {key: chunk[key] for key in chunk if key != "choices"}
+        if self._api.shape != "openai":
+            self.unsaveable = f"a stream of {self._api.path.decode()} cannot be resumed"
+        for choice in _choices(chunk):
+            index, output = index_of(choice), output_of(choice)
+            if len(self._recent) + len(self._finished) > _MOST_PLACES:
+                self.unsaveable = "it has too many choices"
+                return
+            for kind, text in texts_of(output).items():
+                self._recent.setdefault((index, kind), []).append(text)
+                if kind == "reasoning" and not self._reasoning_key:
+                    self._reasoning_key = "reasoning" + "_content" * (not output.get("reasoning"))
+            if output is not choice and any(output[key] for key in output.keys() - _PLAIN_KEYS):
+                self.unsaveable = "part of a tool call, or of something else but text, was sent"
+            if choice.get("finish_reason"):
+                self._finished.add(index)
+
+
+def _chunk(event: bytes) -> dict[str, Any]:
+    try:
+        chunk = loads(sse.field(event, b"data") or b"")
+    except (ValueError, RecursionError):
+        return {}
+    return chunk if isinstance(chunk, dict) else {}
+
+
+def _choices(chunk: dict[str, Any]) -> list[dict[str, Any]]:
+    choices = chunk.get("choices")
+    return [c for c in choices if isinstance(c, dict)] if isinstance(choices, list) else []

@@ -1,0 +1,262 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from backstay.gateway import request as request_module
+from tests.support import judge
+from tests.support.gateway import CHAT, events, text_of, until
+from tests.support.scripted import DONE, delta
+
+ENGINES = ("vllm", "sglang", "llamacpp")
+USAGE = {"stream_options": {"include_usage": True}}
+NO_BREAKER = {"threshold": 10**6}
+
+
+async def fleet(lab, engine="vllm", count=2, config=None, **settings):
+    settings = {"token_gap_s": 0, "answer_tokens": 40, "reasoning_tokens": 12, **settings}
+    sims = [await lab.sim(engine=engine, **settings) for _ in range(count)]
+    return sims, await lab.gateway(*sims, breaker=NO_BREAKER, **(config or {}))
+
+
+async def broken_once(gateway, sims, body, fault="cut", after=5, path=CHAT, headers=None):
+    """Whichever replica gets the request breaks it, and the others are sound."""
+    for sim in sims:
+        sim.set_fault("livelock")
+    before = [sim.stats().requests for sim in sims]
+    reply = gateway.post(path, body, headers)
+    struck = await until(
+        lambda: [s for s, n in zip(sims, before, strict=True) if s.stats().requests > n]
+    )
+    for sim in sims:
+        sim.clear_fault()
+    struck[0].set_fault(fault, after_tokens=after, count=1)
+    return judge.hear((await reply).text)
+
+
+async def test_the_judge_accepts_sampled_answers_and_sees_one_lost_character(lab):
+    sims, gateway = await fleet(lab)
+    for kind in judge.KINDS:
+        body = judge.request(kind)
+        heard = judge.hear((await gateway.post(CHAT, body)).text)
+        assert judge.is_whole(kind, body, heard, sims[0].settings)
+        spoilt = replace(heard, text=heard.text[1:], arguments=heard.arguments[1:])
+        assert not judge.is_whole(kind, body, spoilt, sims[0].settings)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("kind", judge.KINDS)
+async def test_an_answer_broken_at_any_token_equals_the_uncut_one(lab, engine, kind):
+    sims, gateway = await fleet(lab, engine)
+    body = judge.request(kind, temperature=0, **USAGE)
+    uncut = judge.hear((await gateway.post(CHAT, body)).text)
+    for after in range(uncut.usage["completion_tokens"] - 1):
+        heard = await broken_once(
+            gateway, sims, body, ("cut", "abort", "stream_error")[after % 3], after
+        )
+        assert replace(heard, ids=None, usage=None) == replace(uncut, ids=None, usage=None)
+        assert len(heard.ids) == 1
+        for key in ("prompt_tokens", "completion_tokens"):
+            assert heard.usage[key] == uncut.usage[key]
+        record = gateway.records[-1]
+        assert record.outcome == "good"
+        assert len(record.attempts) in ((2, 3) if kind == "reasoning" else (2,))
+        assert record.output_tokens == uncut.usage["completion_tokens"]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("kind", ["text", "tool call", "reasoning"])
+async def test_a_sampled_answer_goes_on_from_exactly_what_was_sent(lab, engine, kind):
+    sims, gateway = await fleet(lab, engine)
+    for after in range(1, 30):
+        body = judge.request(kind, f"Question {after}")
+        heard = await broken_once(gateway, sims, body, after=after)
+        if not judge.is_whole(kind, body, heard, sims[0].settings):
+            # Text at once after such a seam is also what a template that drops reasoning gives.
+            assert judge.broke_as_reasoning_ended(body, heard, sims[0].settings)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 9}])
+async def test_a_completion_goes_on_and_keeps_to_its_limit(lab, engine, limit):
+    sims, gateway = await fleet(lab, engine)
+    body = {"prompt": "Once", "stream": True, "temperature": 0, **limit}
+    uncut = judge.hear((await gateway.post("/v1/completions", body)).text)
+    for after in range(1, 9):
+        heard = await broken_once(gateway, sims, body, after=after, path="/v1/completions")
+        assert (heard.text, heard.finishes) == (uncut.text, uncut.finishes)
+
+
+async def test_it_survives_a_second_failure_and_says_that_it_was_resumed(lab):
+    sims, gateway = await fleet(lab, count=3)
+    body = judge.request("text", temperature=0, max_tokens=25)
+    uncut = judge.hear((await gateway.post(CHAT, body)).text)
+    for sim in sims:
+        sim.set_fault("cut", after_tokens=10)
+    reply = await gateway.post(CHAT, body)
+    assert (judge.hear(reply.text).text, judge.hear(reply.text).finishes) == (
+        uncut.text,
+        ["length"],
+    )
+    assert reply.text.count(": resumed, x-backstay-replica: ") == gateway.records[-1].resumes == 2
+
+
+async def test_sampled_json_is_never_nested_and_holding_saves_it(lab):
+    tenants = {"flows": {"keys": ["flows"]}, "holds": {"keys": ["holds"], "hold": "unsafe"}}
+    sims, gateway = await fleet(lab, config={"tenants": tenants})
+    body = judge.request("JSON")
+    lost = await broken_once(gateway, sims, body, after=25, headers={"x-api-key": "flows"})
+    assert "came out differently" in lost.error
+    assert (lost.text.count("port"), lost.finishes) == (1, [])
+    held = await broken_once(gateway, sims, body, after=25, headers={"x-api-key": "holds"})
+    assert judge.is_whole("JSON", body, held, sims[0].settings)
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+async def test_the_other_apis_are_saved_only_by_holding(lab, path):
+    tenants = {"flows": {"keys": ["flows"]}, "holds": {"keys": ["holds"], "hold": "unsafe"}}
+    sims, gateway = await fleet(lab, config={"tenants": tenants})
+    body = {"model": "sim", "stream": True, "max_tokens": 99}
+    body |= (
+        {"input": "Hi"}
+        if "responses" in path
+        else {"messages": [{"role": "user", "content": "Hi"}]}
+    )
+    for key, outcome in (("flows", "bad"), ("holds", "good")):
+        for sim in sims:
+            sim.set_fault("cut", after_tokens=8, count=1)
+        await gateway.post(path, body, {"x-api-key": key})
+        assert gateway.records[-1].outcome == outcome
+
+
+async def test_several_choices_are_replayed_and_each_skips_what_was_sent(lab):
+    sims, gateway = await fleet(lab)
+    body = judge.request("text", seed=7, n=2)
+    uncut = judge.hear((await gateway.post(CHAT, body)).text)
+    heard = await broken_once(gateway, sims, body, after=21)
+    assert (sorted(heard.text), heard.roles, heard.finishes) == (
+        sorted(uncut.text),
+        2,
+        uncut.finishes,
+    )
+
+
+async def test_a_tool_call_that_was_not_held_cannot_be_saved(lab):
+    sims, gateway = await fleet(lab, config={"tenants": {"t": {"keys": ["k"], "hold": "nothing"}}})
+    body = judge.request("tool call")
+    heard = await broken_once(gateway, sims, body, after=20, headers={"x-api-key": "k"})
+    assert heard.arguments and "tool call" in heard.error
+
+
+@pytest.mark.parametrize("setting", [{"max_remembered": 20}, {"resume": False}])
+async def test_an_unprotected_stream_flows_on_and_its_record_says_so(lab, setting):
+    sims, gateway = await fleet(lab, config={"failover": setting})
+    body = judge.request("text")
+    assert judge.is_whole(
+        "text", body, judge.hear((await gateway.post(CHAT, body)).text), sims[0].settings
+    )
+    heard = await broken_once(gateway, sims, body, after=25)
+    assert f"failover.{next(iter(setting))}" in heard.error
+    assert gateway.records[-1].unprotected
+
+
+async def test_an_answer_goes_on_only_on_the_same_version(lab):
+    sims = [await lab.sim(answer_tokens=40) for _ in range(3)]
+    versions = [{"url": sim.url, "version": v} for sim, v in zip(sims, "121", strict=True)]
+    gateway = await lab.gateway(*versions)
+    sims[0].set_fault("cut", after_tokens=5)
+    await gateway.chat(stream=True)
+    assert gateway.verdicts() == [("a", "broken"), ("c", "ok")]
+
+
+async def test_a_resumed_request_goes_first_and_spends_no_quota(lab):
+    engine = await lab.scripted()
+    tenants = {"t": {"keys": ["k"], "rate": {"per_second": 0.001, "burst": 3}}}
+    gateway = await lab.gateway(
+        engine,
+        await lab.scripted(models=["other"]),
+        tenants=tenants,
+        lanes=[{"name": "l", "concurrency": 1}],
+    )
+    ask = {"model": "sim", "stream": True}
+    replies = [gateway.post("/v1/completions", ask | {"prompt": "first"}, {"x-api-key": "k"})]
+    broken = await engine.next()
+    replies += [
+        gateway.post("/v1/completions", ask | {"prompt": "later"}, {"x-api-key": "k"}) for _ in "12"
+    ]
+    await gateway.queued(2)
+    broken.stream(delta(" half"))
+    for _ in replies:
+        exchange = await engine.next()
+        await asyncio.sleep(0.1)  # past the pause before a retry on the same replica
+        exchange.stream(delta(" rest", "stop"), DONE)
+    assert text_of((await asyncio.gather(*replies))[0]) == " half rest"
+    assert engine.seen[-1].json["prompt"] == "later"
+
+
+async def scripted_resume(lab, first, second, **fields):
+    """A vLLM that sends `first` and breaks off, and then sends `second` for the continuation."""
+    scripts = iter((first, [*second, delta(finish="stop"), DONE]))
+
+    def answer(exchange):
+        exchange.reply({}, 404) if exchange.path == "/tokenize" else exchange.stream(*next(scripts))
+
+    engine = await lab.scripted(answer)
+    gateway = await lab.gateway(engine, each={"engine": "vllm"})
+    return judge.hear((await gateway.chat(stream=True, **fields)).text), engine
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (["def f():\n"], ["\n    ", "pass"], "def f():\n    pass"),
+        (["One.\n\n"], [" Two"], "One.\n\nTwo"),
+        (["One.\n\n"], ["\n", "\n", "Two"], "One.\n\nTwo"),
+        (["One", "\n", "\n"], [" more"], "One more"),
+    ],
+)
+async def test_whitespace_at_the_seam_is_neither_lost_nor_doubled(lab, first, second, expected):
+    heard, engine = await scripted_resume(lab, map(delta, first), map(delta, second))
+    assert heard.text == expected
+    assert engine.seen[-1].json["messages"][-1]["content"] == "".join(first).rstrip()
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"), [(["O", "P it"], "Go ST"), (["O", "RM"], "Go STORM")]
+)
+async def test_a_stop_string_across_the_seam_is_honoured(lab, second, expected):
+    heard, _ = await scripted_resume(lab, [delta("Go ST")], map(delta, second), stop="STOP")
+    assert (heard.text, heard.finishes) == (expected, ["stop"])
+
+
+async def test_an_answer_that_lacks_only_its_finish_is_not_asked_for_again(lab):
+    heard, engine = await scripted_resume(lab, [delta("a"), delta("b")], [], max_tokens=2, **USAGE)
+    assert (heard.text, heard.finishes, heard.usage["completion_tokens"]) == ("ab", ["length"], 2)
+    assert [exchange.path for exchange in engine.seen].count(CHAT) == 1
+
+
+async def test_a_refused_continuation_does_not_hide_the_first_failure(lab):
+    def answer(exchange):
+        if len(engine.seen) == 1:
+            exchange.stream(delta("half"), delta(finish="abort"))
+        else:
+            exchange.reply({"error": {"message": "no prefill here"}}, 400)
+
+    engine = await lab.scripted(answer)
+    gateway = await lab.gateway(engine, each={"engine": "vllm"})
+    error = events(await gateway.chat(stream=True))[-1]["error"]
+    assert error["code"] == "upstream_failed"
+    assert "abort" in error["message"] and "no prefill here" in error["message"]
+    assert ["continue_final_message" in e.json for e in engine.seen] == [False, True, False]
+
+
+async def test_a_silent_stream_gets_comments_and_can_still_be_retried(lab, monkeypatch):
+    monkeypatch.setattr(request_module, "KEEP_ALIVE_S", 0.05)
+    engine = await lab.scripted()
+    gateway = await lab.gateway(engine, limits={"upload_timeout": 0.2})
+    async with gateway.client.stream("POST", CHAT, json=judge.request("text")) as reply:
+        chunks = reply.aiter_raw()
+        assert (await anext(chunks)).startswith(b": waiting\n\n")
+        (await engine.next()).reply({}, 500)
+        (await engine.next()).stream(delta("late", "stop"), DONE)
+        assert judge.hear(b"".join([chunk async for chunk in chunks]).decode()).text == "late"
