@@ -129,8 +129,12 @@ async def _watch_as_json(running: "Demo") -> None:
 def _table(running: "Demo") -> Table:
     title = "What callers got" + (", from simulated replicas" if running.fleet.simulated else "")
     table = Table(title=title, title_justify="left", box=None, pad_edge=False)
+    if running.fleet.outages:
+        table.caption = f"Replicas killed in mid-answer so far: {running.fleet.outages.kills}"
+        table.caption_justify = "left"
     table.add_column("Caller")
     table.add_column("Answered", justify="right")
+    table.add_column("Resumed", justify="right")
     table.add_column("Median first token", justify="right")
     table.add_column("Refused or failed")
     for result in running.callers.results():
@@ -139,6 +143,7 @@ def _table(running: "Demo") -> Table:
         table.add_row(
             result.caller,
             str(result.answered),
+            str(result.resumed),
             "-" if median_s is None else f"{median_s * 1000:,.0f} ms",
             Text(errors or "none"),
         )

@@ -77,7 +77,8 @@ def run(
         async with start_fleet(folder) as fleet, _serving(fleet, folder, listen, admin) as demo:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(duration_s):
-                    await asyncio.gather(watch(demo), demo.callers.run())
+                    outages = [fleet.outages.run()] if fleet.outages else []
+                    await asyncio.gather(watch(demo), demo.callers.run(), *outages)
 
     with (
         tether.folder("backstay-demo-") as folder,

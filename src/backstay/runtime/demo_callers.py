@@ -31,6 +31,7 @@ class Habit:
 class Result(Struct):
     caller: str
     answered: int
+    resumed: int  # of those answered
     errors: dict[str, int]  # by status and code
     first_token_median_s: float | None
 
@@ -38,6 +39,7 @@ class Result(Struct):
 @dataclass
 class _Seen:
     answered: int = 0
+    resumed: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     first_token_s: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT))
 
@@ -64,6 +66,7 @@ class Callers:
             Result(
                 habit.name,
                 seen.answered,
+                seen.resumed,
                 dict(seen.errors),
                 statistics.median(seen.first_token_s) if seen.first_token_s else None,
             )
@@ -89,31 +92,34 @@ class Callers:
         seen, began_s = self._seen[habit], time.monotonic()
         try:
             async with http.stream("POST", self._url, json=body) as reply:
-                error, first_token_at_s = await _read(reply)
+                error, first_token_at_s, resumed = await _read(reply)
         except (httpx.HTTPError, ValueError, LookupError):
-            error, first_token_at_s = "no readable reply", None
+            error, first_token_at_s, resumed = "no readable reply", None, False
         if error:
             seen.errors[error] += 1
             return
         seen.answered += 1
+        seen.resumed += resumed
         if first_token_at_s is not None:
             seen.first_token_s.append(first_token_at_s - began_s)
 
 
-async def _read(reply: httpx.Response) -> tuple[str, float | None]:
-    """What went wrong, if anything, and when the first token came."""
+async def _read(reply: httpx.Response) -> tuple[str, float | None, bool]:
+    """What went wrong, if anything, when the first token came, and whether it was resumed."""
     if reply.status_code != 200:
-        return f"{reply.status_code} {json.loads(await reply.aread())['error']['code']}", None
-    error, first_token_at_s = "cut short", None
+        code = json.loads(await reply.aread())["error"]["code"]
+        return f"{reply.status_code} {code}", None, False
+    error, first_token_at_s, resumed = "cut short", None, False
     async for line in reply.aiter_lines():
+        resumed |= line.startswith(": resumed")
         if not line.startswith("data: {"):
             continue
         event = json.loads(line.removeprefix("data: "))
         if "error" in event:
-            return f"{event['error']['code']} in the stream", None
+            return f"{event['error']['code']} in the stream", None, resumed
         for choice in event["choices"]:
             if first_token_at_s is None and choice["delta"].get("content"):
                 first_token_at_s = time.monotonic()
             if choice.get("finish_reason") in ("stop", "length"):
                 error = ""
-    return error, first_token_at_s
+    return error, first_token_at_s, resumed

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable
@@ -20,6 +21,27 @@ from backstay.sim.settings import SimSettings
 
 MODEL = "demo"
 LOAD_S = 300.0
+FIRST_KILL_S, DEAD_S, BETWEEN_KILLS_S = 2.0, 3.0, 10.0
+
+
+class Outages:
+    """Kills one simulated replica after another in mid-answer, and starts each again."""
+
+    def __init__(self, servers: list[SimServer]) -> None:
+        self._servers = servers
+        self.kills = 0
+
+    async def run(self) -> None:
+        await asyncio.sleep(FIRST_KILL_S)
+        for server in itertools.cycle(self._servers):
+            made = server.stats().generated_tokens
+            while not (server.stats().running and server.stats().generated_tokens > made + 8):
+                await asyncio.sleep(0.02)
+            await server.kill()
+            self.kills += 1
+            await asyncio.sleep(DEAD_S)
+            await server.start()
+            await asyncio.sleep(BETWEEN_KILLS_S)
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,7 @@ class Fleet:
     config: dict[str, Any]  # as a config file would hold it
     habits: list[Habit]
     model: str = MODEL
+    outages: Outages | None = None
 
 
 # Takes a scratch folder, and runs the replicas for the length of the block.
@@ -38,14 +61,15 @@ Starter = Callable[[Path], contextlib.AbstractAsyncContextManager[Fleet]]
 @contextlib.asynccontextmanager
 async def simulated(folder: Path) -> AsyncIterator[Fleet]:
     async with contextlib.AsyncExitStack() as running:
-        replicas = []
+        replicas, servers = [], []
         for engine in ("vllm", "sglang", "llamacpp"):
             server = SimServer(SimSettings(engine=engine, model=MODEL, slots=8))
-            await running.enter_async_context(server)
+            servers.append(await running.enter_async_context(server))
             replicas.append({"name": f"sim-{engine}", "url": server.url})
         yield Fleet(
             about="The three replicas are simulated: no model runs, and their answers are filler.",
             simulated=True,
+            outages=Outages(servers),
             config={
                 "replicas": replicas,
                 "limits": {
