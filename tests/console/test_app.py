@@ -8,11 +8,13 @@ import pytest
 
 from backstay.config.schema import Config
 from backstay.console import follower as following
+from backstay.console.adviser import Adviser
 from backstay.console.app import admin_app
 from backstay.console.follower import Follower
 from backstay.storage import segments
 from backstay.storage.journal_reader import JournalReader
 from backstay.storage.journal_writer import SegmentFiles
+from backstay.storage.state import StateFolder
 from tests.console.samples import gateway_status
 from tests.storage.samples import record
 
@@ -29,11 +31,18 @@ def admin(tmp_path):
             allowed_hosts=allowed_hosts,
         )
 
-        async def ask_gateway():
+        async def ask_gateway(advice=None):
             return gateway
 
         follower = Follower(reader or JournalReader(tmp_path))
-        app = admin_app(config, follower, ask_gateway=ask_gateway, started_s=0, warnings=["weak"])
+        app = admin_app(
+            config,
+            follower,
+            ask_gateway=ask_gateway,
+            adviser=Adviser(StateFolder(tmp_path), ask_gateway),
+            started_s=0,
+            warnings=["weak"],
+        )
         task = asyncio.create_task(follower.run())
         transport = httpx.ASGITransport(app)
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:8081") as http:
@@ -93,7 +102,8 @@ async def test_a_hung_journal_leaves_counts_out_and_the_rest_in(admin, tmp_path,
 async def test_the_openapi_schemas_name_exactly_the_keys_that_are_sent(admin):
     async with admin(gateway_status()) as http:
         spec = (await http.get("/api/openapi.json")).json()
-        replies = {path: await http.get(path) for path in spec["paths"]}
+        readable = [path for path, methods in spec["paths"].items() if "get" in methods]
+        replies = {path: await http.get(path) for path in readable}
 
     def check(value, schema):
         if "$ref" in schema:

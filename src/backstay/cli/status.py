@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from backstay.cli.operating import Admin, AsJson, State
 
 if TYPE_CHECKING:
     from backstay.console.report import StatusReport, Totals
@@ -18,26 +19,7 @@ if TYPE_CHECKING:
 EXAMPLE = "Example: backstay status --admin 127.0.0.1:8081"
 
 
-def status(
-    admin: Annotated[
-        str | None,
-        typer.Option(
-            metavar="H:P",
-            help="The admin address.",
-            show_default="the state folder's, else 127.0.0.1:8081",
-        ),
-    ] = None,
-    state: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            readable=False,
-            help="The state folder. BACKSTAY_ADMIN_TOKEN overrides its token.",
-            show_default="backstay-state",
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
-) -> None:
+def status(admin: Admin = None, state: State = None, as_json: AsJson = False) -> None:
     """Show replicas, lanes, tenants and totals. Exits 1 if the gateway cannot serve."""
     import msgspec
 
@@ -81,7 +63,9 @@ def _replicas(console: Console, gateway: "GatewayStatus") -> None:
         (
             replica.name,
             replica.engine,
-            replica.state + ("" if replica.breaker == "closed" else f", breaker {replica.breaker}"),
+            replica.state
+            + ("" if replica.breaker == "closed" else f", breaker {replica.breaker}")
+            + (", excluded" if replica.exclusions else ""),
             _of(replica.requests_in_flight, replica.max_concurrency),
             _of(replica.tokens_in_flight, replica.max_batch_tokens),
             replica.load.waiting,
@@ -93,11 +77,13 @@ def _replicas(console: Console, gateway: "GatewayStatus") -> None:
     for replica in gateway.replicas:
         if replica.reason:
             console.print(_text(f"{replica.name} is {replica.state}: {replica.reason}", "yellow"))
+        for source, reason in replica.exclusions.items():
+            console.print(_text(f"{replica.name} is excluded ({source}): {reason}", "yellow"))
     served: dict[str, list[bool]] = {}
     for replica in gateway.replicas:
         for model in replica.models:
             usable = replica.state == "ready" and replica.breaker != "open"
-            served.setdefault(model.name, []).append(usable)
+            served.setdefault(model.name, []).append(usable and not replica.exclusions)
     models = [(name, _of(sum(ready), len(ready))) for name, ready in served.items()]
     _table(console, ["Model"], ["Replicas ready"], models)
 

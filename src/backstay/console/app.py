@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client.exposition import choose_encoder
 from starlette.datastructures import Headers
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backstay import __version__
 from backstay.config.schema import Config
+from backstay.console.adviser import Adviser
 from backstay.console.follower import Follower
 from backstay.console.guard import Refusal, refusal
 from backstay.console.metrics import Scrape
@@ -23,6 +25,8 @@ from backstay.records.status import GatewayStatus
 _INDEX = f"""Backstay {__version__}, admin port
 
 /api/status        replicas, lanes, tenants and totals
+/api/drain         POST: stop new requests to a replica
+/api/undrain       POST: let it take them again
 /metrics           Prometheus metrics
 /healthz           whether the control process is alive
 /api/openapi.json  these routes and their schemas
@@ -49,6 +53,7 @@ def admin_app(
     follower: Follower,
     *,
     ask_gateway: Callable[[], Awaitable[GatewayStatus | None]],
+    adviser: Adviser,
     started_s: float,
     warnings: list[str],
 ) -> ASGIApp:
@@ -104,6 +109,28 @@ def admin_app(
         )
         return _json(report)
 
+    changed: dict[int | str, dict[str, Any]] = {
+        200: _documented(GatewayStatus, "The gateway's state, with the change in force."),
+        "4XX": _documented(ErrorReply, "Refused."),
+        503: _documented(ErrorReply, "The gateway or the state folder failed."),
+    }
+
+    @app.post("/api/drain", responses=changed)
+    async def drain(replica: str, move: bool = False, force: bool = False) -> Response:
+        """Stop new requests to a replica. `move` takes its running ones elsewhere, and `force`
+        allows it for a model's last replica."""
+        return _outcome(await adviser.drain(replica, move=move, force=force))
+
+    @app.post("/api/undrain", responses=changed)
+    async def undrain(replica: str) -> Response:
+        """Let a drained replica take requests again."""
+        return _outcome(await adviser.undrain(replica))
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
+        faults = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+        return _error(Refusal(400, "invalid_request", f"{faults}. See /api/openapi.json."), None)
+
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}. GET / lists the routes."
@@ -131,6 +158,10 @@ def _documented(struct: type[msgspec.Struct], description: str) -> dict[str, Any
 def _json(value: msgspec.Struct, status: int = 200) -> Response:
     headers = {"cache-control": "no-store"}
     return Response(msgspec.json.encode(value), status, headers, JSONResponse.media_type)
+
+
+def _outcome(outcome: msgspec.Struct | Refusal) -> Response:
+    return _error(outcome, None) if isinstance(outcome, Refusal) else _json(outcome)
 
 
 def _error(refused: Refusal, headers: Mapping[str, str] | None) -> Response:

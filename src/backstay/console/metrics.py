@@ -16,6 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from backstay import __version__
 from backstay.console.tally import Histograms, Labels, Tally
+from backstay.records.advice import DRAIN
 from backstay.records.status import BreakerState, GatewayStatus, LaneStatus, ReplicaStatus
 
 _GATEWAY: list[tuple[str, str, Callable[[GatewayStatus], float | None]]] = [
@@ -79,6 +80,16 @@ def _live(gateway: GatewayStatus) -> Iterator[Metric]:
         "1 for the state that the replica's breaker is in.",
         ["replica", "state"],
         [((r.name, s), r.breaker == s) for r in gateway.replicas for s in get_args(BreakerState)],
+    )
+    yield _gauge(
+        "replica_excluded",
+        "1 for each source that keeps new requests off the replica.",
+        ["replica", "source"],
+        [
+            ((r.name, source), source in r.exclusions)
+            for r in gateway.replicas
+            for source in dict.fromkeys([DRAIN, *r.exclusions])
+        ],
     )
     for name, about, of_lane in _LANE:
         values = [((lane.name,), of_lane(lane)) for lane in gateway.lanes]

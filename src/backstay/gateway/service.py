@@ -12,8 +12,10 @@ from backstay.config.schema import Config, ServerTls
 from backstay.gateway import endings, status
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
+from backstay.gateway.drains import Drains
 from backstay.gateway.routes import Routes
 from backstay.gateway.traffic import Traffic
+from backstay.records.advice import Advice
 from backstay.records.problem import Problem
 from backstay.records.request import RequestRecord
 from backstay.records.status import GatewayStatus
@@ -33,6 +35,7 @@ class Gateway:
         self._config = config
         self._traffic = Traffic(config, secret, record, self._sweep_s)
         self._callers = Callers(Routes(config, self._traffic), limits, len(config.tenants))
+        self._drains = Drains(self._traffic)
         self._started_s = time.time()
         self._server: asyncio.Server | None = None
         self._sweeping: asyncio.Task[None] | None = None
@@ -64,8 +67,12 @@ class Gateway:
             replicas=[status.of_replica(link) for link in traffic.fleet.links.values()],
             lanes=[status.of_lane(lane) for lane in traffic.scheduler.lanes],
             tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
-            warnings=list(traffic.sizer.warnings.values()),
+            warnings=[*traffic.sizer.warnings.values(), *self._drains.warnings()],
+            advice_number=self._drains.advice.number,
         )
+
+    def advise(self, advice: Advice) -> None:
+        self._drains.advise(advice)
 
     def hurry(self) -> None:
         """Cut short the wait in `stop`."""

@@ -41,6 +41,7 @@ def of_lane(lane: Lane) -> LaneStatus:
         concurrency=_bound(lane.concurrency.value),
         queued=lane.waiting,
         queue=lane.queue_limit,
+        pools=sorted(lane.pools),
     )
 
 

@@ -41,6 +41,7 @@ class LaneStatus(Struct):
     concurrency: int | None
     queued: int
     queue: int
+    pools: list[str] = []  # of the replicas that it uses
 
 
 class TenantStatus(Struct):
@@ -63,3 +64,4 @@ class GatewayStatus(Struct):
     tenants: list[TenantStatus]
     warnings: list[str]
     records_lost: int = 0  # dropped because the journal could not take them
+    advice_number: int = 0  # of the last advice that it took

@@ -9,6 +9,7 @@ import uvicorn
 
 from backstay.config.schema import Config
 from backstay.config.warnings import weak_settings
+from backstay.console.adviser import Adviser
 from backstay.console.app import admin_app
 from backstay.console.follower import Follower
 from backstay.runtime import link
@@ -39,12 +40,14 @@ class _Server(uvicorn.Server):
 async def run(lifeline: Lifeline) -> None:
     handoff = lifeline.handoff
     config = Config.model_validate_json(handoff.config_json)
-    reader = JournalReader(StateFolder(config.state).journal, first=handoff.first_segment)
-    follower = Follower(reader)
+    state, link_end = StateFolder(config.state), adopt(handoff.link_fd)
+    follower = Follower(JournalReader(state.journal, first=handoff.first_segment))
+    adviser = Adviser(state, lambda advice: link.ask(link_end, advice=advice))
     app = admin_app(
         config,
         follower,
-        ask_gateway=functools.partial(link.ask, adopt(handoff.link_fd)),
+        ask_gateway=functools.partial(link.ask, link_end),
+        adviser=adviser,
         started_s=handoff.started_s,
         warnings=weak_settings(config),
     )
@@ -60,5 +63,7 @@ async def run(lifeline: Lifeline) -> None:
     )
     async with asyncio.TaskGroup() as tasks:
         following = tasks.create_task(follower.run())
+        advising = tasks.create_task(adviser.run())
         await _Server(settings, lifeline).serve([adopt(handoff.listener_fd)])
         following.cancel()
+        advising.cancel()

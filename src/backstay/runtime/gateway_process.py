@@ -28,9 +28,11 @@ async def run(lifeline: Lifeline) -> None:
     config = Config.model_validate_json(handoff.config_json)
     listener, link_end = adopt(handoff.listener_fd), adopt(handoff.link_fd)
     _raise_descriptor_limit()
-    files = SegmentFiles(StateFolder(config.state).journal, first=handoff.first_segment)
+    state = StateFolder(config.state)
+    files = SegmentFiles(state.journal, first=handoff.first_segment)
     journal = JournalWriter(files)
     gateway = Gateway(config, secret=handoff.secret, record=journal.append)
+    gateway.advise(state.advice())  # before the first request, which may be waiting already
 
     def status() -> GatewayStatus:
         now = gateway.status()
@@ -48,7 +50,7 @@ async def run(lifeline: Lifeline) -> None:
     lifeline.report()
 
     async with asyncio.TaskGroup() as tasks:
-        answering = tasks.create_task(link.answer(link_end, status))
+        answering = tasks.create_task(link.answer(link_end, status, gateway.advise))
         await lifeline.told_to_stop()
         hurrying = tasks.create_task(hurry_when_told())
         await gateway.stop(config.shutdown_grace)

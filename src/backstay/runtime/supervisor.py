@@ -47,6 +47,7 @@ class Supervisor:
         gateway_end, control_end = link.pair()
         with gateway_end, control_end, state.claim():
             segments.refuse_newer(state.journal)
+            state.advice()  # if it is unreadable, say so once and not from each child
             gateway, control = self._keepers(state, gateway_end, control_end)
             state.announce(
                 Running(os.getpid(), str(self.config.listen), str(self.config.admin.listen))

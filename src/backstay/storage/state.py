@@ -1,4 +1,4 @@
-"""The state folder: its format version, its lock, its secrets and where `serve` listens."""
+"""The state folder: its format version, its lock, secrets, drains and where `serve` listens."""
 
 import contextlib
 import fcntl
@@ -10,11 +10,14 @@ from pathlib import Path
 
 import msgspec
 
+from backstay.records.advice import Advice
 from backstay.records.problem import Problem
 
 VERSION = 1
 SECRET_BYTES = 32
-_MOST_BYTES = 4096  # every file here but the journal is far smaller
+DRAINS_FORMAT = 1
+_MOST_BYTES = 4096  # every file here but the journal and the drains is far smaller
+_MOST_DRAINS_BYTES = 16 * 2**20
 
 
 class Running(msgspec.Struct):
@@ -23,6 +26,11 @@ class Running(msgspec.Struct):
     pid: int
     listen: str
     admin: str
+
+
+class _Drains(msgspec.Struct):
+    format: int
+    advice: msgspec.Raw = msgspec.Raw()
 
 
 class StateFolder:
@@ -77,6 +85,36 @@ class StateFolder:
             raise self._damaged("admin-token")
         return stored.strip().decode()
 
+    def advice(self) -> Advice:
+        """The drains that were last stored."""
+        with self._explained():
+            stored = self._read("drains.json", _MOST_DRAINS_BYTES)
+        if stored is None:
+            return Advice()
+        path = self.path / "drains.json"
+        try:
+            drains = msgspec.json.decode(stored, type=_Drains)
+            if drains.format <= DRAINS_FORMAT:
+                return msgspec.json.decode(drains.advice, type=Advice)
+        except (msgspec.DecodeError, UnicodeError):
+            raise Problem(
+                f"{path} is damaged; restore it, or delete it to undrain every replica"
+            ) from None
+        raise Problem(
+            f"{path} has format {drains.format}, and this Backstay reads up to {DRAINS_FORMAT}; "
+            "upgrade Backstay, or delete it to undrain every replica"
+        )
+
+    def store_advice(self, advice: Advice) -> None:
+        drains = _Drains(DRAINS_FORMAT, msgspec.Raw(msgspec.json.encode(advice)))
+        try:
+            self._write("drains.json", msgspec.json.encode(drains) + b"\n")
+        except OSError as error:
+            raise Problem(
+                f"cannot write to the state folder {self.path} ({error.strerror}), "
+                "so nothing changed; make it writable and try again"
+            ) from None
+
     def announce(self, running: Running) -> None:
         # Only a convenience for the CLI, so a full disk must not stop a start.
         with contextlib.suppress(OSError):
@@ -113,10 +151,10 @@ class StateFolder:
             )
         return True
 
-    def _read(self, name: str) -> bytes | None:
+    def _read(self, name: str, most_bytes: int = _MOST_BYTES) -> bytes | None:
         try:
             with (self.path / name).open("rb") as file:
-                return file.read(_MOST_BYTES)
+                return file.read(most_bytes)
         except FileNotFoundError:
             return None
 

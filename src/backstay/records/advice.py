@@ -1,0 +1,15 @@
+"""What the control process tells the gateway: always the whole, so a lost one costs nothing."""
+
+from msgspec import Struct
+
+DRAIN = "drain"  # its key in a replica's exclusions
+
+
+class Drain(Struct, frozen=True):
+    since_s: float  # Unix time
+    move: bool = False  # take its running requests elsewhere, rather than let them finish
+
+
+class Advice(Struct, frozen=True):
+    number: int = 0  # the gateway ignores one that is no higher than the last
+    drains: dict[str, Drain] = {}  # by replica name
