@@ -92,7 +92,7 @@ def test_a_stop_signalled_to_every_process_lets_a_stream_finish_and_records_it(e
     with serve(engine.config) as served, stream(served) as rest:
         family = psutil.Process(served.pid).children()
         served.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: "ignoring SIGHUP" in served.log)
+        wait_until(lambda: "reloaded: no key has changed" in served.log)
         os.killpg(served.pid, signal.SIGINT)
         for child in family:
             child.terminate()

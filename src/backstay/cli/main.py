@@ -5,7 +5,7 @@ import sys
 import typer
 
 from backstay import __version__
-from backstay.cli import check, demo, drain, replay, serve, sim, status
+from backstay.cli import check, demo, drain, reload, replay, serve, sim, status
 from backstay.records.problem import Problem
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ app.command(epilog=serve.EXAMPLE)(serve.serve)
 app.command(epilog=status.EXAMPLE)(status.status)
 app.command(epilog=drain.EXAMPLE)(drain.drain)
 app.command(epilog=drain.UNDRAIN_EXAMPLE)(drain.undrain)
+app.command(epilog=reload.EXAMPLE)(reload.reload)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)
 app.command(epilog=sim.EXAMPLE)(sim.sim)

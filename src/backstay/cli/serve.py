@@ -1,5 +1,7 @@
 """`backstay serve`: run the gateway and its control process."""
 
+import functools
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -41,5 +43,9 @@ def serve(
         scheme = "https" if running.tls else "http"
         typer.echo(f"gateway  {scheme}://{running.listen}\nadmin    http://{running.admin.listen}")
 
-    loaded = load_config(config, replicas=replica or (), listen=listen, admin=admin, state=state)
-    supervisor.serve(loaded, announce)
+    load = functools.partial(
+        load_config, config, replicas=replica or (), listen=listen, admin=admin, state=state
+    )
+    # Standard input and pipes can be read only once.
+    on_disk = config is not None and config != Path("-") and os.path.isfile(config)
+    supervisor.serve(load(), announce, load if on_disk else None)

@@ -92,7 +92,7 @@ class Adviser:
 
 def served_only_by(replica: ReplicaStatus, gateway: GatewayStatus) -> str:
     """A model, or a lane of one, that would be left with no replica. Empty if there is none."""
-    if replica.state not in ("ready", "silent") or replica.exclusions:
+    if replica.state in ("down", "loading") or replica.exclusions:
         return ""
     others = [
         other
@@ -102,6 +102,8 @@ def served_only_by(replica: ReplicaStatus, gateway: GatewayStatus) -> str:
         and other.breaker == "closed"
         and not other.exclusions
     ]
+    if not others and not replica.models:  # it has not been polled yet
+        return "anything"
     for model in replica.models:
         pools = {o.pool for o in others if any(m.name == model.name for m in o.models)}
         if not pools:

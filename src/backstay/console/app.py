@@ -20,6 +20,7 @@ from backstay.console.follower import Follower
 from backstay.console.guard import Refusal, refusal
 from backstay.console.metrics import Scrape
 from backstay.console.report import StatusReport, why_not_ready
+from backstay.records.reload import Reloaded
 from backstay.records.status import GatewayStatus
 
 _INDEX = f"""Backstay {__version__}, admin port
@@ -27,6 +28,7 @@ _INDEX = f"""Backstay {__version__}, admin port
 /api/status        replicas, lanes, tenants and totals
 /api/drain         POST: stop new requests to a replica
 /api/undrain       POST: let it take them again
+/api/reload        POST: apply the config file anew
 /metrics           Prometheus metrics
 /healthz           whether the control process is alive
 /api/openapi.json  these routes and their schemas
@@ -54,6 +56,7 @@ def admin_app(
     *,
     ask_gateway: Callable[[], Awaitable[GatewayStatus | None]],
     adviser: Adviser,
+    ask_reload: Callable[[], Awaitable[Reloaded | None]],
     started_s: float,
     warnings: list[str],
 ) -> ASGIApp:
@@ -126,6 +129,17 @@ def admin_app(
         """Let a drained replica take requests again."""
         return _outcome(await adviser.undrain(replica))
 
+    @app.post("/api/reload", responses=changed | {200: _documented(Reloaded, "It is in force.")})
+    async def reload() -> Response:
+        """Read the config file again and apply it. A bad one changes nothing."""
+        if (reloaded := await ask_reload()) is None:
+            message = "the reload's outcome is not known, as serve is stopping or slow; see its log"
+            return _outcome(Refusal(503, "unavailable", message))
+        if reloaded.problem:
+            message = f"{reloaded.problem}\nThe old config is still in use."
+            return _outcome(Refusal(422, "invalid_config", message))
+        return _json(reloaded)
+
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
         faults = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
@@ -138,7 +152,7 @@ def admin_app(
 
     # FastAPI describes only Pydantic models, so msgspec describes its own structs.
     _, schemas = msgspec.json.schema_components(
-        [StatusReport, Health, ErrorReply], ref_template="#/components/schemas/{name}"
+        [StatusReport, Reloaded, Health, ErrorReply], ref_template="#/components/schemas/{name}"
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
 

@@ -30,8 +30,11 @@ class BodyBudget:
     """
 
     def __init__(self, most_bytes: int, largest_body_bytes: int, *, shared: bool) -> None:
-        self._most_for_one = max(most_bytes // 2, largest_body_bytes) if shared else most_bytes
         self.held_bytes = 0
+        self.resize(most_bytes, largest_body_bytes, shared=shared)
+
+    def resize(self, most_bytes: int, largest_body_bytes: int, *, shared: bool) -> None:
+        self._most_for_one = max(most_bytes // 2, largest_body_bytes) if shared else most_bytes
         self._most = most_bytes
         self._most_for_large = max(most_bytes * 3 // 4, largest_body_bytes)
 

@@ -47,6 +47,12 @@ class Callers:
         self.open: set[Caller] = set()
         self.draining = False
 
+    def reconfigure(self, service: Service, limits: Limits, tenants: int) -> None:
+        self.service, self.limits = service, limits
+        self.budget.resize(limits.body_memory, limits.max_body_size, shared=tenants > 1)
+        for caller in self.open:
+            caller.limit_bodies(limits.max_body_size)
+
     def accept(self) -> "Caller":
         return Caller(self)
 
@@ -81,6 +87,9 @@ class Caller(asyncio.Protocol):
         if len(callers.open) > limits.max_connections:
             message = f"The gateway has its limit of {limits.max_connections} connections open."
             self._reader.refuse(Refusal("overloaded", message, retry_after_s=1))
+
+    def limit_bodies(self, most_bytes: int) -> None:
+        self._reader.max_body_bytes = most_bytes
 
     def data_received(self, data: bytes) -> None:
         reader = self._reader

@@ -43,6 +43,7 @@ class Link:
         self.header = http.header("x-backstay-replica", replica.name)
         self.engine = config.engine
         self.load = Load()
+        self.description: Description | None = None  # the last that it gave
         self.reason = "not polled yet"
         self.heard_s = -math.inf  # when it last sent any request anything
         self.described_s = -math.inf
@@ -66,17 +67,38 @@ class Fleet:
         self._catalog = scheduler.catalog
         self._on_change = on_change
         self._interval_s = config.poll_interval
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[Link, asyncio.Task[None]] = {}
         self._hurried_s = self._refresh_due_s = -math.inf
         self._polled = asyncio.Event()
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._watch(link)) for link in self.links.values()]
+        for link in self.links.values():
+            if link not in self._tasks:
+                self._tasks[link] = asyncio.create_task(self._watch(link))
+
+    def reconfigure(self, config: Config, links: list[Link]) -> None:
+        """`links` holds every link that there is now, and any new ones."""
+        self.links = {link.replica: link for link in links}
+        if config.poll_interval != self._interval_s:
+            self._interval_s = config.poll_interval
+            self._wake_all()
+        self.start()
+
+    def forget(self, link: Link) -> None:
+        self.links = {replica: other for replica, other in self.links.items() if other is not link}
+        self._tasks.pop(link).cancel()
+        link.replica.state = "down"  # for whoever still holds it
+        link.pool.close_idle()
+
+    async def poll_once(self, links: list[Link], timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await asyncio.gather(*map(self._poll, links))
 
     async def stop(self) -> None:
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         self.sweep(math.inf)
 
     def sweep(self, now: float) -> None:
@@ -123,7 +145,8 @@ class Fleet:
             await asyncio.sleep(min(_HURRIED_S, self._interval_s))
             if not replica.capacity.wants_reading(replica.slots, monotonic()):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(link.woken.wait(), self._interval_s - _HURRIED_S)
+                    async with asyncio.timeout(self._interval_s - _HURRIED_S):
+                        await link.woken.wait()
 
     async def _poll(self, link: Link) -> None:
         replica, began_s = link.replica, monotonic()
@@ -131,7 +154,7 @@ class Fleet:
             link.engine = link.engine or await detect(link.ask)
             dialect = DIALECTS[link.engine]
             if self._needs_description(link, began_s):
-                self._describe(link, await dialect.describe(link.ask))
+                self.describe(link, await dialect.describe(link.ask))
                 link.described_s = began_s
             link.load = await dialect.poll(link.ask)
         except NotReady as cause:
@@ -170,8 +193,8 @@ class Fleet:
             or link.described_s < self._refresh_due_s <= now
         )
 
-    def _describe(self, link: Link, description: Description) -> None:
-        own, replica = link.config, link.replica
+    def describe(self, link: Link, description: Description) -> None:
+        own, replica, link.description = link.config, link.replica, description
         models = {model.name: model for model in description.models}
         if own.models is not None:
             known = {alias: model for model in description.models for alias in model.aliases}

@@ -13,8 +13,17 @@ _LONGEST_CLAIM = 64
 
 class Identity:
     def __init__(self, config: Config, now: float) -> None:
+        self.tenants: dict[str, Tenant] = {}
+        self.reconfigure(config, now)
+
+    def reconfigure(self, config: Config, now: float) -> None:
         owns = config.tenants or {"default": TenantConfig.model_construct(keys=[])}
-        self.tenants = {name: Tenant(name, own, config.limits, now) for name, own in owns.items()}
+        for name, own in owns.items():
+            if tenant := self.tenants.get(name):
+                tenant.reconfigure(own, config.limits, now)
+            else:
+                self.tenants[name] = Tenant(name, own, config.limits, now)
+        self._removed = self.tenants.keys() - owns.keys()
         # Looked up by digest, so that the time a look-up takes says nothing about a key.
         self._by_digest = {
             _digest(key): self.tenants[name] for name, own in owns.items() for key in own.keys
@@ -22,6 +31,13 @@ class Identity:
         self._everyone = None if config.tenants else self.tenants["default"]
         self._user_header = config.headers.user.encode()
         self._session_header = config.headers.session.encode()
+
+    def forget_removed(self) -> None:
+        """A tenant that has left the config is kept while it has requests, as it may come back."""
+        for name in list(self._removed):
+            if not (self.tenants[name].in_flight or self.tenants[name].body_bytes):
+                self._removed.remove(name)
+                del self.tenants[name]
 
     def tenant(self, call: Call) -> Tenant:
         """Raises Refusal."""

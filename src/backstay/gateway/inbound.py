@@ -14,7 +14,7 @@ class CallReader:
     """`on_head` may raise Refusal. `on_call` gets each whole call, or the first refused one."""
 
     __slots__ = (
-        *("_budget", "_headers", "_max_body_bytes", "_on_call", "_on_head", "_parser"),
+        *("_budget", "_headers", "max_body_bytes", "_on_call", "_on_head", "_parser"),
         *("_unexplained_bytes", "_upgrading", "call", "on_header"),
     )
 
@@ -26,7 +26,7 @@ class CallReader:
         on_call: Callable[[Call], None],
     ) -> None:
         self._budget = budget
-        self._max_body_bytes = max_body_bytes
+        self.max_body_bytes = max_body_bytes
         self._on_head = on_head
         self._on_call = on_call
         self._headers: dict[bytes, bytes] = {}
@@ -112,8 +112,8 @@ class CallReader:
         call = self.call
         assert call is not None
         self._unexplained_bytes = 0
-        if call.held_bytes + len(data) > self._max_body_bytes:
-            raise body_too_large(self._max_body_bytes)
+        if call.held_bytes + len(data) > self.max_body_bytes:
+            raise body_too_large(self.max_body_bytes)
         self._budget.take(call, len(data))
         if not call.body:
             call.body = data

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable
 from time import monotonic
 
+from backstay.config.changes import refuse_fixed
 from backstay.config.schema import Config, ServerTls
 from backstay.gateway import endings, status
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
 from backstay.gateway.drains import Drains
+from backstay.gateway.reload import Reloads
 from backstay.gateway.routes import Routes
 from backstay.gateway.traffic import Traffic
 from backstay.records.advice import Advice
@@ -30,12 +32,13 @@ class Gateway:
         self, config: Config, *, secret: bytes, record: Callable[[RequestRecord], None]
     ) -> None:
         limits = config.limits
-        waits_s = (limits.upload_timeout, limits.idle_timeout, limits.slow_reader_timeout)
-        self._sweep_s = max(0.01, min(1.0, min(waits_s) / 4))
+        self._sweep_s = _sweep_s(config)
         self._config = config
         self._traffic = Traffic(config, secret, record, self._sweep_s)
         self._callers = Callers(Routes(config, self._traffic), limits, len(config.tenants))
         self._drains = Drains(self._traffic)
+        self._reloads = Reloads(self._traffic)
+        self._tls = _server_context(config.tls) if config.tls else None
         self._started_s = time.time()
         self._server: asyncio.Server | None = None
         self._sweeping: asyncio.Task[None] | None = None
@@ -48,7 +51,7 @@ class Gateway:
             self._callers.accept,
             sock=sock,
             backlog=_BACKLOG,
-            ssl=_server_context(tls) if tls else None,
+            ssl=self._tls,
             ssl_handshake_timeout=self._config.limits.upload_timeout if tls else None,
         )
         self._traffic.sizer.start()
@@ -64,7 +67,7 @@ class Gateway:
             connections=len(self._callers.open),
             requests_in_flight=len(traffic.live),
             body_bytes=self._callers.budget.held_bytes,
-            replicas=[status.of_replica(link) for link in traffic.fleet.links.values()],
+            replicas=status.of_replicas(traffic.fleet.links.values()),
             lanes=[status.of_lane(lane) for lane in traffic.scheduler.lanes],
             tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
             warnings=[*traffic.sizer.warnings.values(), *self._drains.warnings()],
@@ -73,6 +76,19 @@ class Gateway:
 
     def advise(self, advice: Advice) -> None:
         self._drains.advise(advice)
+
+    async def reconfigure(self, config: Config) -> None:
+        """One at a time. Raises a Problem, and then nothing has changed."""
+        refuse_fixed(self._config, config)
+        prepared = await self._reloads.prepare(config)
+        if config.tls and self._tls:
+            _server_context(config.tls)  # a failure would leave the live one half loaded
+            self._tls.load_cert_chain(config.tls.cert, config.tls.key)
+        self._config, self._sweep_s = config, _sweep_s(config)
+        self._traffic.horizon_s = max(self._traffic.horizon_s, 2 * self._sweep_s)
+        self._reloads.commit(prepared)
+        self._callers.reconfigure(Routes(config, self._traffic), config.limits, len(config.tenants))
+        self._drains.apply()
 
     def hurry(self) -> None:
         """Cut short the wait in `stop`."""
@@ -109,8 +125,15 @@ class Gateway:
                 for caller in list(self._callers.open):
                     caller.sweep(now)
                 self._traffic.sweep(now)
+                self._reloads.sweep(now)
             except Exception as error:  # deadlines must outlive a bug
                 log_bug(error)
+
+
+def _sweep_s(config: Config) -> float:
+    limits = config.limits
+    waits_s = (limits.upload_timeout, limits.idle_timeout, limits.slow_reader_timeout)
+    return max(0.01, min(1.0, min(waits_s) / 4))
 
 
 def _server_context(tls: ServerTls) -> ssl.SSLContext:

@@ -57,6 +57,16 @@ class Sizer:
     def start(self) -> None:
         self._loading = asyncio.create_task(self._keep_loaded())
 
+    def reconfigure(self, config: Config, rules: SizeRules, priorities: dict[str, int]) -> None:
+        self._rules = rules
+        for turns in (self._reading, self._short.turns, self._long.turns):
+            turns.reconfigure(config.priority_ageing, priorities)
+        tokenizers = {own.tokenizer for own in config.models.values() if own.tokenizer}
+        if tokenizers != self._tokenizers and self._loading is not None:
+            self._tokenizers, self.warnings = tokenizers, {}
+            self._loading.cancel()
+            self.start()
+
     async def stop(self) -> None:
         if self._loading is not None:
             self._loading.cancel()

@@ -1,11 +1,22 @@
 """The gateway's live parts, as the records that the control process reads."""
 
 import math
+from collections.abc import Iterable
 
 from backstay.gateway.fleet import Link
 from backstay.policy.lanes import Lane
 from backstay.policy.tenant import Tenant
 from backstay.records.status import LaneStatus, ReplicaStatus, TenantStatus
+
+
+def of_replicas(links: Iterable[Link]) -> list[ReplicaStatus]:
+    """A replica that was given a new URL is listed twice until its old requests end."""
+    by_name: dict[str, ReplicaStatus] = {}
+    for replica in map(of_replica, links):
+        if replica.name in by_name:
+            replica.name = f"{replica.name} ({replica.url})"
+        by_name[replica.name] = replica
+    return list(by_name.values())
 
 
 def of_replica(link: Link) -> ReplicaStatus:

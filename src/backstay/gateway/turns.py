@@ -1,7 +1,7 @@
 """Fair turns at scarce work, so that one caller's long prompts cannot hold up another's."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from time import monotonic
 
@@ -15,6 +15,9 @@ class Turns:
     def __init__(self, at_once: int, ageing_s: float) -> None:
         self._free = at_once
         self._queue = FairQueue(ageing_s)
+
+    def reconfigure(self, ageing_s: float, priorities: Mapping[str, int]) -> None:
+        self._queue.reconfigure(ageing_s, priorities)
 
     @asynccontextmanager
     async def take(self, request: Ticket, cost: int) -> AsyncIterator[None]:

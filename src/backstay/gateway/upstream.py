@@ -228,6 +228,10 @@ class Pool:
         self.idle.pop(connection, None)
         self.finishing.discard(connection)
 
+    def close_idle(self) -> None:
+        for connection in (*self.idle, *self.finishing):
+            connection.close()
+
     def sweep(self, now: float) -> None:
         for connection in (*self.idle, *self.finishing):
             if now - connection.since_s >= IDLE_S:

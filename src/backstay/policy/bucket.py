@@ -13,6 +13,10 @@ class Bucket:
         self._level = capacity
         self._updated_s = now
 
+    def take_over(self, old: "Bucket", now: float) -> None:
+        """Start from what another had left, so that a change of limit refills nothing."""
+        self._level, self._updated_s = min(old.level(now), self.capacity), now
+
     def level(self, now: float) -> float:
         level = self._level + (now - self._updated_s) * self.per_second
         return level if level < self.capacity else self.capacity

@@ -39,6 +39,16 @@ class Capacity:
         # What the engine's memory holds. Unlike an operator's cap, nothing may go past it.
         self.memory_tokens = tokens if tokens_are_its_own else math.inf
 
+    def reconfigure(self, fresh: "Capacity") -> None:
+        """Take what is configured from `fresh`, and keep what has been learned."""
+        if not (self._learns_tokens and fresh._learns_tokens):
+            self.memory_tokens = fresh.memory_tokens
+        self._learns_tokens = fresh._learns_tokens
+        self._configured_slots = fresh._configured_slots
+        self._configured_tokens = fresh._configured_tokens
+        self.tokens = min(self._configured_tokens, self.memory_tokens)
+        self._apply()
+
     @property
     def source(self) -> CapacitySource:
         if self._configured_slots:

@@ -39,6 +39,10 @@ class Catalog:
         self.serving: dict[tuple[str, int], list[Replica]] = {}  # by model and lane
         self.rebuild()
 
+    def reconfigure(self, config: Config, replicas: list[Replica]) -> None:
+        self._config, self._replicas = config, replicas
+        self.rebuild()
+
     def rebuild(self) -> None:
         """Call when any replica's models have changed."""
         serving: dict[str, list[Replica]] = {}

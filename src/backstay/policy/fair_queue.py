@@ -9,7 +9,7 @@ Tickets wait by route, so that a model with no room does not hold up the others.
 
 import heapq
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from backstay.policy.ticket import Ticket
 
@@ -55,6 +55,11 @@ class FairQueue:
     def __iter__(self) -> Iterator[Ticket]:
         lines = [line for share in self._shares.values() for line in share.lines.values()]
         return iter([ticket for line in lines for ticket in line.tickets])
+
+    def reconfigure(self, ageing_s: float, priorities: Mapping[str, int]) -> None:
+        self._ageing_s = ageing_s
+        for tenant, share in self._shares.items():
+            share.priority = priorities.get(tenant, share.priority)
 
     def push(self, ticket: Ticket, now: float) -> None:
         tenant, user = ticket.caller

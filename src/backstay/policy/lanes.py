@@ -32,6 +32,14 @@ class Lane:
         self.running = 0
         self.waiting = 0  # in the queue, returning or reserving
 
+    def reconfigure(self, fresh: "Lane") -> None:
+        """Take the settings of `fresh`, and keep the requests."""
+        fresh.queue, fresh.returning = self.queue, self.returning
+        fresh.reservations = self.reservations
+        fresh.running, fresh.waiting = self.running, self.waiting
+        for name, value in vars(fresh).items():
+            setattr(self, name, value)
+
     def observe_duration(self, duration_s: float, observed: list[str]) -> None:
         for timeout in self._timeouts:
             timeout.refuses(duration_s, observed)

@@ -41,6 +41,14 @@ class Replica:
         self.reservations: list[Reservation] = []  # oldest first
         self.peak_slots = 0  # since the last reading of its load
 
+    def reconfigure(self, fresh: "Replica") -> None:
+        """Take the settings of `fresh`, and keep all that is known and in flight."""
+        self.pool, self.version = fresh.pool, fresh.version
+        self.batch_limit, self.short_room = fresh.batch_limit, fresh.short_room
+        self.capacity.reconfigure(fresh.capacity)
+        self.breaker.threshold = fresh.breaker.threshold
+        self.breaker.cooldown_s = fresh.breaker.cooldown_s
+
     def has_room(self, is_long: bool, slots: int, tokens: int) -> bool:
         if not self.slots:
             return True

@@ -37,6 +37,14 @@ class Scheduler:
             if replica.pool in short.pools and any(replica.pool in lane.pools for lane in longer):
                 replica.short_room = int(short.size.value) + (limits.max_output_tokens or 0)
 
+    def reconfigure(self, config: Config, fresh: "Scheduler", replicas: list[Replica]) -> None:
+        """Take the settings of `fresh`, which has as many lanes, and keep every ticket."""
+        self.replicas = replicas
+        for lane, fresh_lane in zip(self.lanes, fresh.lanes, strict=True):
+            lane.reconfigure(fresh_lane)
+        self._concurrency, self._observes = fresh._concurrency, fresh._observes
+        self.catalog.reconfigure(config, replicas)
+
     def submit(self, ticket: Ticket, now: float) -> Ticket | None:
         """Start a ticket (it then has a replica) or queue it. Returns one shed to make room.
 

@@ -50,6 +50,23 @@ class Tenant:
             limit.value < math.inf for limit in counts
         )
 
+    def reconfigure(self, own: TenantConfig, limits: Limits, now: float) -> None:
+        """Take new limits, and keep all that has been counted and spent."""
+        fresh = Tenant(self.name, own, limits, now)
+        fresh.in_flight, fresh.body_bytes = self.in_flight, self.body_bytes
+        fresh.users, fresh._turns = self.users, self._turns
+        for bucket, old in ((fresh._rate, self._rate), (fresh._quota, self._quota)):
+            if bucket and old:
+                bucket.take_over(old, now)
+        if fresh._user_rate == self._user_rate:
+            fresh._user_buckets = self._user_buckets
+        elif fresh._user_rate:
+            for user, old in self._user_buckets.items():
+                bucket = fresh._user_buckets[user] = _bucket(fresh._user_rate, now)
+                bucket.take_over(old, now)
+        for name, value in vars(fresh).items():
+            setattr(self, name, value)
+
     def lists(self, *names: str) -> bool:
         return self.models is None or not self.models.isdisjoint(names)
 

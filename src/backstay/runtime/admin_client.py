@@ -19,6 +19,7 @@ from backstay.storage.state import StateFolder
 
 TOKEN_VARIABLE = "BACKSTAY_ADMIN_TOKEN"
 TIMEOUT_S = 10.0
+CHANGE_TIMEOUT_S = 40.0  # longer than the admin port waits for a reload
 MAX_REPLY_BYTES = 16 * 2**20
 
 _Reply = TypeVar("_Reply")
@@ -102,10 +103,10 @@ def _token(folder: StateFolder) -> str | None:
 
 def _send(address: Address, method: str, path: str, token: str | None) -> tuple[int, bytes]:
     headers = {"authorization": f"Bearer {token}"} if token else {}
-    body = bytearray()
+    body, timeout_s = bytearray(), TIMEOUT_S if method == "GET" else CHANGE_TIMEOUT_S
     try:
         with httpx.stream(
-            method, f"http://{address}{path}", headers=headers, timeout=TIMEOUT_S, trust_env=False
+            method, f"http://{address}{path}", headers=headers, timeout=timeout_s, trust_env=False
         ) as reply:
             for part in reply.iter_bytes():
                 body += part
@@ -118,7 +119,7 @@ def _send(address: Address, method: str, path: str, token: str | None) -> tuple[
             f"nothing listens on {address}; start backstay serve, or name its port with --admin"
         ) from None
     except httpx.TimeoutException:
-        raise NoAnswer(f"{address} did not answer within {TIMEOUT_S:g} s") from None
+        raise NoAnswer(f"{address} did not answer within {timeout_s:g} s") from None
     except httpx.HTTPError:
         raise NoAnswer(f"{address} did not answer as an admin port; check --admin") from None
     return reply.status_code, bytes(body)

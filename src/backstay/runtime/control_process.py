@@ -6,13 +6,14 @@ import functools
 from collections.abc import Iterator
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backstay.config.schema import Config
 from backstay.config.warnings import weak_settings
 from backstay.console.adviser import Adviser
 from backstay.console.app import admin_app
 from backstay.console.follower import Follower
-from backstay.runtime import link
+from backstay.runtime import link, reloader
 from backstay.runtime.lifeline import Lifeline, adopt
 from backstay.storage.journal_reader import JournalReader
 from backstay.storage.state import StateFolder
@@ -43,16 +44,32 @@ async def run(lifeline: Lifeline) -> None:
     state, link_end = StateFolder(config.state), adopt(handoff.link_fd)
     follower = Follower(JournalReader(state.journal, first=handoff.first_segment))
     adviser = Adviser(state, lambda advice: link.ask(link_end, advice=advice))
-    app = admin_app(
-        config,
-        follower,
-        ask_gateway=functools.partial(link.ask, link_end),
-        adviser=adviser,
-        started_s=handoff.started_s,
-        warnings=weak_settings(config),
-    )
+    assert handoff.supervisor_fd is not None
+    supervisor_end = adopt(handoff.supervisor_fd)
+
+    def build(config: Config) -> ASGIApp:
+        return admin_app(
+            config,
+            follower,
+            ask_gateway=functools.partial(link.ask, link_end),
+            adviser=adviser,
+            ask_reload=functools.partial(reloader.ask, supervisor_end),
+            started_s=handoff.started_s,
+            warnings=weak_settings(config),
+        )
+
+    app = build(config)
+
+    async def current_app(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope, receive, send)
+
+    async def reload_when_told() -> None:
+        nonlocal app
+        async for config_json in lifeline.configs():
+            app = build(Config.model_validate_json(config_json))
+
     settings = uvicorn.Config(
-        app,
+        current_app,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -64,6 +81,8 @@ async def run(lifeline: Lifeline) -> None:
     async with asyncio.TaskGroup() as tasks:
         following = tasks.create_task(follower.run())
         advising = tasks.create_task(adviser.run())
+        reloading = tasks.create_task(reload_when_told())
         await _Server(settings, lifeline).serve([adopt(handoff.listener_fd)])
         following.cancel()
         advising.cancel()
+        reloading.cancel()

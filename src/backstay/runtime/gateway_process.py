@@ -9,7 +9,9 @@ import resource
 from msgspec.structs import replace
 
 from backstay.config.schema import Config
+from backstay.gateway.bugs import log_bug
 from backstay.gateway.service import Gateway
+from backstay.records.problem import Problem
 from backstay.records.status import GatewayStatus
 from backstay.runtime import link
 from backstay.runtime.lifeline import Lifeline, adopt
@@ -43,6 +45,20 @@ async def run(lifeline: Lifeline) -> None:
         await lifeline.told_to_hurry()
         gateway.hurry()
 
+    async def reload_when_told() -> None:
+        nonlocal config
+        async for config_json in lifeline.configs():
+            try:
+                await gateway.reconfigure(new := Config.model_validate_json(config_json))
+            except Problem as problem:
+                lifeline.report(str(problem))
+            except Exception as error:  # it must not end the requests
+                log_bug(error)
+                lifeline.report("a fault in the gateway; see serve's log, and restart serve")
+            else:
+                config = new
+                lifeline.report()
+
     await gateway.start(listener)
     gc.collect()
     gc.freeze()
@@ -51,7 +67,9 @@ async def run(lifeline: Lifeline) -> None:
 
     async with asyncio.TaskGroup() as tasks:
         answering = tasks.create_task(link.answer(link_end, status, gateway.advise))
+        reloading = tasks.create_task(reload_when_told())
         await lifeline.told_to_stop()
+        reloading.cancel()
         hurrying = tasks.create_task(hurry_when_told())
         await gateway.stop(config.shutdown_grace)
         answering.cancel()

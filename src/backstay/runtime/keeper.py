@@ -8,8 +8,9 @@ import sys
 import time
 
 import msgspec
+from msgspec.structs import replace
 
-from backstay.runtime.handoff import HURRY, STOP, Handoff, Started
+from backstay.runtime.handoff import CONFIG, HURRY, STOP, Handoff, Started
 
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 5.0
@@ -32,6 +33,7 @@ class Keeper:
         self._child: asyncio.subprocess.Process | None = None
         self._orders: asyncio.StreamWriter | None = None
         self._stopping = asyncio.Event()
+        self._verdict: asyncio.Future[str] | None = None  # on a config that was offered
         # The first word on whether it can start at all.
         self.started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
 
@@ -50,6 +52,26 @@ class Keeper:
                 _log.error("the %s process %s; restarting in %g s", self._role, ending, backoff_s)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), backoff_s)
+
+    async def offer(self, config_json: str) -> str:
+        """Why the child refuses a new config. If it does not, its successors get it too."""
+        if self._send_config(config_json):
+            self._verdict = asyncio.get_running_loop().create_future()
+            if problem := await self._verdict:
+                return problem
+        self._handoff = replace(self._handoff, config_json=config_json)
+        return ""
+
+    def impose(self, config_json: str) -> None:
+        """Give a new config to a child that has no say in it, and to its successors."""
+        self._handoff = replace(self._handoff, config_json=config_json)
+        self._send_config(config_json)
+
+    def _send_config(self, config_json: str) -> bool:
+        if self._orders is None or self._orders.is_closing():
+            return False
+        self._orders.write(CONFIG + config_json.encode() + b"\n")
+        return True
 
     def stop(self, grace_s: float) -> None:
         self._order(STOP, grace_s)
@@ -82,9 +104,11 @@ class Keeper:
                 self._child = child = await self._spawn(theirs.fileno())
                 theirs.close()
                 problem = await self._read_report(reports)
+                await self._read_verdicts(reports)
                 status = await child.wait()
             finally:
                 orders.close()
+                self._judge(f"the {self._role} process ended before it took the config; try again")
         if status and not problem and self._stopping.is_set():
             _log.error("the %s process did not stop cleanly (status %d)", self._role, status)
         if status < 0:
@@ -95,11 +119,13 @@ class Keeper:
     async def _spawn(self, lifeline_fd: int) -> asyncio.subprocess.Process:
         # -P keeps the working directory off the import path.
         command = [sys.executable, "-P", "-m", "backstay.runtime.child", self._role]
+        handoff = self._handoff
+        fds = (lifeline_fd, handoff.listener_fd, handoff.link_fd, handoff.supervisor_fd)
         return await asyncio.create_subprocess_exec(
             *command,
             str(lifeline_fd),
             stdin=asyncio.subprocess.DEVNULL,
-            pass_fds=(lifeline_fd, self._handoff.listener_fd, self._handoff.link_fd),
+            pass_fds=[fd for fd in fds if fd is not None],
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
 
@@ -110,6 +136,15 @@ class Keeper:
             return ""  # it died first
         self._settle(started)
         return started.problem
+
+    async def _read_verdicts(self, reports: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            async for line in reports:
+                self._judge(msgspec.json.decode(line, type=Started).problem)
+
+    def _judge(self, problem: str) -> None:
+        if self._verdict and not self._verdict.done():
+            self._verdict.set_result(problem)
 
     def _settle(self, started: Started) -> None:
         if not self.started.done():

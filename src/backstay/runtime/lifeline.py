@@ -6,13 +6,16 @@ import os
 import socket
 import threading
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
 
 import msgspec
 
-from backstay.runtime.handoff import HURRY, Handoff, Started
+from backstay.runtime.handoff import CONFIG, HURRY, Handoff, Started
 
 ORPHAN_GRACE_S = 2.0
+
+_Configs = Future[tuple[bytes, "_Configs"]]  # the next config, and those after it
 
 
 class Lifeline:
@@ -25,11 +28,14 @@ class Lifeline:
             raise SystemExit(1) from None  # the supervisor has died already
         self._stop: Future[None] = Future()
         self._hurry: Future[None] = Future()
+        self._configs: _Configs = Future()
         # A thread, so that an orphan exits even while it imports or while its loop is stuck.
-        threading.Thread(target=self._listen, name="lifeline", daemon=True).start()
+        threading.Thread(
+            target=self._listen, args=[self._configs], name="lifeline", daemon=True
+        ).start()
 
     def report(self, problem: str = "") -> None:
-        """Tell the supervisor that this child has started, or why it cannot."""
+        """Tell the supervisor that this child has started or taken a config, or why it cannot."""
         with contextlib.suppress(OSError):
             self._socket.sendall(msgspec.json.encode(Started(problem)) + b"\n")
 
@@ -39,10 +45,21 @@ class Lifeline:
     async def told_to_hurry(self) -> None:
         await asyncio.shield(asyncio.wrap_future(self._hurry))
 
-    def _listen(self) -> None:
+    async def configs(self) -> AsyncIterator[bytes]:
+        """Each new config, as JSON."""
+        while True:
+            config_json, self._configs = await asyncio.shield(asyncio.wrap_future(self._configs))
+            yield config_json
+
+    def _listen(self, configs: _Configs) -> None:
         with contextlib.suppress(OSError):
             for order in self._lines:
-                self._obey(hurry=order == HURRY)
+                if order.startswith(CONFIG):
+                    later: _Configs = Future()
+                    configs.set_result((order.removeprefix(CONFIG), later))
+                    configs = later
+                else:
+                    self._obey(hurry=order == HURRY)
         self._obey(hurry=True)
         time.sleep(ORPHAN_GRACE_S)
         os._exit(1)

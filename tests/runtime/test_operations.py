@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 import subprocess
 
 import httpx
@@ -77,3 +78,52 @@ def test_a_drain_outlasts_a_restart_of_each_process_and_of_serve(engine, tmp_pat
         assert used(served) == {"a2"}
         assert run(served, "undrain", "a1").returncode == 0
         assert used(served) == {"a1", "a2"}
+
+
+def test_a_reload_keeps_a_stream_refuses_a_bad_file_and_reaches_restarted_children(
+    engine, tmp_path
+):
+    path, replica = tmp_path / "backstay.yaml", engine.config["replicas"][0]
+
+    def write(name, **more):
+        path.write_text(json.dumps({"replicas": [replica | {"name": name}], **more}))
+
+    def status_for(host):
+        url = served.admin_url + "/healthz"
+        return httpx.get(
+            url, headers={"host": host}, timeout=PATIENCE_S, trust_env=False
+        ).status_code
+
+    write("a1")
+    with serve(path) as served:
+        with chat(served, "hold") as held:
+            write("a2")
+            assert httpx.post(served.admin_url + "/api/reload", trust_env=False).status_code == 401
+            report = json.loads(run(served, "reload", "--json").stdout)
+            assert report["changes"] == ["replicas.a1 removed", "replicas.a2 added"]
+            assert used(served) == {"a2"}
+            engine.gate.set()
+            assert b"[DONE]" in held.read()
+
+        assert status_for("ops.example") == 403
+        write("a3", allowed_hosts=["ops.example"])
+        served.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: used(served) == {"a3"} and status_for("ops.example") == 200)
+
+        lanes = [{"name": "short", "max_input_tokens": 99}, {"name": "long"}]
+        for bad, why in (({"limit": 1}, "backstay.yaml:1"), ({"lanes": lanes}, "number of lanes")):
+            write("a4", **bad)
+            result = run(served, "reload")
+            assert result.returncode == 2
+            assert why in result.stderr
+            assert "old config is still in use" in result.stderr
+
+        for child in (served.child("control"), served.child("gateway")):
+            child.kill()
+            wait_until(lambda child=child: has_exited(child))
+        assert wait_until(lambda: used(served)) == {"a3"}
+        assert status_for("ops.example") == 200
+        write("a5")
+        assert run(served, "reload").returncode == 0
+        assert used(served) == {"a5"}
+        assert "Traceback" not in served.log
