@@ -48,13 +48,14 @@ class Link:
         self.header = http.header("x-backstay-replica", replica.name)
         self.engine = config.engine
         self.load = Load()
+        self.description: Description | None = None  # the last that it gave
         self.reason = "not polled yet"
         self.heard_s = -math.inf  # when it last sent any request anything
         self.described_s = -math.inf
         self.attempts: set[Attempt] = set()  # running on it
         self.answered_s: dict[str, float] = {}  # when it last made tokens, by model
         self.asked_s = math.inf  # when the poll under way began
-        self.polled_s = -math.inf
+        self.polled_s = self.down_s = -math.inf
         self.stall_rule = StallRule()
         self.is_doubted = False
         self.woken = asyncio.Event()
@@ -82,17 +83,38 @@ class Fleet:
         self._catalog = scheduler.catalog
         self._on_change = on_change
         self._interval_s = config.poll_interval
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[Link, asyncio.Task[None]] = {}
         self._hurried_s = self._refresh_due_s = -math.inf
         self._polled = asyncio.Event()
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._watch(link)) for link in self.links.values()]
+        for link in self.links.values():
+            if link not in self._tasks:
+                self._tasks[link] = asyncio.create_task(self._watch(link))
+
+    def reconfigure(self, config: Config, links: list[Link]) -> None:
+        """`links` holds every link that there is now, and any new ones."""
+        self.links = {link.replica: link for link in links}
+        if config.poll_interval != self._interval_s:
+            self._interval_s = config.poll_interval
+            self._wake_all()
+        self.start()
+
+    def forget(self, link: Link) -> None:
+        self.links = {replica: other for replica, other in self.links.items() if other is not link}
+        self._tasks.pop(link).cancel()
+        link.replica.state = "down"  # for whoever still holds it
+        link.pool.close_idle()
+
+    async def poll_once(self, links: list[Link], timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await asyncio.gather(*map(self._poll, links))
 
     async def stop(self) -> None:
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         self.sweep(math.inf)
 
     def sweep(self, now: float) -> None:
@@ -139,15 +161,17 @@ class Fleet:
             await asyncio.sleep(min(_HURRIED_S, self._interval_s))
             if not replica.capacity.wants_reading(replica.slots, monotonic()):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(link.woken.wait(), self._interval_s - _HURRIED_S)
+                    async with asyncio.timeout(self._interval_s - _HURRIED_S):
+                        await link.woken.wait()
 
     async def _poll(self, link: Link) -> None:
         replica, began_s = link.replica, monotonic()
         try:
-            link.engine = link.engine or await detect(link.ask)
+            if link.engine is None or (replica.state == "down" and not link.config.engine):
+                link.engine = await detect(link.ask)  # another may have come up at this address
             dialect = DIALECTS[link.engine]
             if self._needs_description(link, began_s):
-                self._describe(link, await dialect.describe(link.ask))
+                self.describe(link, await dialect.describe(link.ask))
                 link.described_s = began_s
             link.load = await dialect.poll(link.ask)
             link.polled_s = monotonic()
@@ -187,8 +211,8 @@ class Fleet:
             or link.described_s < self._refresh_due_s <= now
         )
 
-    def _describe(self, link: Link, description: Description) -> None:
-        own, replica = link.config, link.replica
+    def describe(self, link: Link, description: Description) -> None:
+        own, replica, link.description = link.config, link.replica, description
         models = {model.name: model for model in description.models}
         if own.models is not None:
             known = {alias: model for model in description.models for alias in model.aliases}
@@ -215,8 +239,10 @@ class Fleet:
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
             level = logging.INFO if state == "ready" else logging.WARNING
             log.log(level, "replica %r is %s: %s", replica.name, state, detail)
+            if state == "ready" and replica.state in ("down", "loading"):
+                replica.breaker.reset()  # its failures were those of the process before it
+            elif state in ("down", "loading") and replica.state in ("ready", "silent"):
+                link.down_s = monotonic()
         replica.state, link.reason, link.is_doubted = state, reason, False
         if state != "ready":
             link.load = Load()
-        if state == "down":
-            link.engine = link.config.engine  # another engine may come up at this address

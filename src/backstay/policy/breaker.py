@@ -45,7 +45,10 @@ class Breaker:
     def succeed(self, request: object) -> None:
         # A request from before the breaker opened says nothing about the replica now.
         if self._opened_s is None or self._probe is request or self._scope:
-            self._failures, self._opened_s, self._probe = 0, None, None
+            self.reset()
+
+    def reset(self) -> None:
+        self._failures, self._opened_s, self._probe = 0, None, None
 
     def fail(self, request: object, culprit: Caller, now: float) -> None:
         if self._failures:
