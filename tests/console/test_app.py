@@ -40,6 +40,7 @@ def admin(tmp_path):
             follower,
             ask_gateway=ask_gateway,
             adviser=Adviser(StateFolder(tmp_path), ask_gateway),
+            ask_pardon=None,
             ask_reload=None,
             started_s=0,
             warnings=["weak"],

@@ -56,6 +56,7 @@ def admin_app(
     *,
     ask_gateway: Callable[[], Awaitable[GatewayStatus | None]],
     adviser: Adviser,
+    ask_pardon: Callable[[str], Awaitable[GatewayStatus | None]],
     ask_reload: Callable[[], Awaitable[Reloaded | None]],
     started_s: float,
     warnings: list[str],
@@ -128,6 +129,20 @@ def admin_app(
     async def undrain(replica: str) -> Response:
         """Let a drained replica take requests again."""
         return _outcome(await adviser.undrain(replica))
+
+    @app.post(
+        "/api/quarantine/clear",
+        responses=changed | {200: _documented(GatewayStatus, "It may be sent again.")},
+    )
+    async def clear_quarantine(fingerprint: str) -> Response:
+        """Let a request that crashed engines be sent again."""
+        gateway = await ask_gateway()
+        if gateway and fingerprint not in {entry.fingerprint for entry in gateway.quarantined}:
+            message = "no such fingerprint is in quarantine; `backstay quarantine` lists them"
+            return _outcome(Refusal(404, "not_found", message))
+        if gateway and (gateway := await ask_pardon(fingerprint)):
+            return _json(gateway)
+        return _outcome(Refusal(503, "unavailable", "the gateway process does not answer"))
 
     @app.post("/api/reload", responses=changed | {200: _documented(Reloaded, "It is in force.")})
     async def reload() -> Response:

@@ -112,7 +112,7 @@ class Attempt(Struct, eq=False):
             self._connecting = None
             self.stop(Verdict.UNREACHABLE, explain(error))
         else:
-            self._connecting = None
+            self._connecting, self.was_lost = None, False
             self._connection.send(self, self._head, self._body)
 
     def on_data(self, data: bytes, complete: bool) -> None:
@@ -189,13 +189,13 @@ class Attempt(Struct, eq=False):
 
     def on_lost(self, reason: str) -> None:
         assert self._connection is not None
+        self.was_lost = True  # a stale connection too, if the engine then takes no new one
         if self._connection.was_stale:
             self._connection = None
             self._connecting = asyncio.create_task(self._connect())
         elif self._events is not None and self.answer.finished:
             self._end_stream(b"", b"")
         else:
-            self.was_lost = True
             self.stop(Verdict.BROKEN, reason)
 
     def _read_head(self) -> None:

@@ -2,6 +2,7 @@
 
 from backstay.gateway.attempt import Attempt
 from backstay.policy.failover import Failover
+from backstay.policy.poison import CRASHES
 from backstay.policy.scheduler import unavailable
 from backstay.records.request import AttemptRecord, Outcome
 from backstay.records.verdict import Verdict
@@ -61,6 +62,14 @@ def expired(limit_s: float, *, started: bool) -> Refusal:
     return Refusal("timeout", f"The request passed its deadline of {limit_s:.4g} s. {mend}")
 
 
+def quarantined(left_s: float) -> Refusal:
+    message = (
+        f"This request has brought down {CRASHES} replicas, and is refused for another "
+        f"{left_s:.0f} s. Change it, or ask the operator to clear it."
+    )
+    return Refusal("request_quarantined", message)
+
+
 def stopping() -> Refusal:
     return Refusal("unavailable", "The gateway is stopping. Ask again.", retry_after_s=1)
 
@@ -74,6 +83,8 @@ def outcome(status: int, reason: str) -> Outcome:
         return "good"
     if reason == "caller_left":
         return "cancelled"
+    if reason == "request_quarantined":
+        return "bad"
     if status == 401:
         return "unauthenticated"
     return (

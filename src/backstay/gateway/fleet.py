@@ -55,7 +55,7 @@ class Link:
         self.attempts: set[Attempt] = set()  # running on it
         self.answered_s: dict[str, float] = {}  # when it last made tokens, by model
         self.asked_s = math.inf  # when the poll under way began
-        self.polled_s = self.down_s = -math.inf
+        self.polled_s = self.down_s = self.lost_s = -math.inf
         self.stall_rule = StallRule()
         self.is_doubted = False
         self.woken = asyncio.Event()

@@ -23,6 +23,7 @@ from backstay.gateway.tries import Tries
 from backstay.policy.catalog import Model
 from backstay.policy.failover import Failover
 from backstay.policy.lanes import Lane
+from backstay.policy.poison import PROBATION_S, QUARANTINE_S
 from backstay.policy.retry import SAME_REPLICA_PAUSE_S
 from backstay.policy.sizing import Size
 from backstay.policy.tenant import Tenant
@@ -129,6 +130,8 @@ class Request(Struct, eq=False):
         self._input_tokens = ticket.tokens = size.tokens
         if body.user and not ticket.caller[1]:
             ticket.caller = tenant.name, traffic.identity.claim(body.user)
+        if traffic.quarantine.entries:
+            self._check_quarantine(now)
         traffic.sizes.place(ticket, body, model, size)
         lane = self._lane = traffic.scheduler.lanes[ticket.lane]
         tenant.admit(ticket.caller[1], self._session, size.tokens, ticket.observed, now)
@@ -141,6 +144,10 @@ class Request(Struct, eq=False):
         if self._deadline_s - now < traffic.horizon_s:
             self._arm_deadline(now)
         self._queue(now)
+
+    def _check_quarantine(self, now: float) -> None:
+        if left_s := self._traffic.quarantine.left_s(self._tenant.name, self._call.body, now):
+            raise endings.quarantined(left_s)
 
     def _cap_output(self, body: Body, model: Model, size: Size) -> None:
         if cap := self._traffic.sizes.output_cap(body, model, size, self._ticket.observed):
@@ -184,6 +191,12 @@ class Request(Struct, eq=False):
         self._attempt = attempt
         link.attempts.add(attempt)
         attempt.start(now)
+        if ticket.is_suspect and not body.stream:
+            self._waiting = asyncio.get_running_loop().call_later(PROBATION_S, self._acquit)
+
+    def _acquit(self) -> None:
+        self._traffic.scheduler.acquit(self._ticket)
+        self._traffic.dispatch()
 
     def conclude(self, attempt: Attempt, verdict: Verdict) -> None:
         """An attempt has ended. Its verdict decides the blame, the retry and the reply."""
@@ -202,7 +215,7 @@ class Request(Struct, eq=False):
                 self._reply.deliver(attempt)
         elif verdict not in (Verdict.CANCELLED, Verdict.EXPIRED):
             self._traffic.note_trouble(link, verdict, now)
-            self._tries.note_failure(attempt, verdict, now)
+            self._tries.note_failure(attempt, verdict, bool(self._body and self._body.stream), now)
             if not self._retry(attempt, verdict, now):
                 self._give_up(attempt, verdict)
 
@@ -222,9 +235,12 @@ class Request(Struct, eq=False):
         elsewhere = self._tries.plan(replica, verdict, traffic.scheduler, traffic.retries, now)
         if elsewhere is None:
             return False
+        if self._waiting is not None:
+            self._waiting.cancel()
         traffic.scheduler.release(ticket)
+        ticket.is_suspect |= self._tries.is_suspect
         ticket.tokens = self._input_tokens + (failover.sent_tokens if failover else 0)
-        if elsewhere and not (failover and failover.needs_count):
+        if elsewhere and not (self._tries.may_be_poison or (failover and failover.needs_count)):
             self._requeue()
         else:
             self._waiting = asyncio.create_task(self._retry_later(pause=not elsewhere))
@@ -232,7 +248,20 @@ class Request(Struct, eq=False):
         return True
 
     async def _retry_later(self, *, pause: bool) -> None:
-        failover, body = self._failover, self._body
+        traffic, failover, body, crashes = (
+            self._traffic,
+            self._failover,
+            self._body,
+            self._tries.crashes,
+        )
+        if (
+            self._tries.may_be_poison
+            and crashes
+            and await crashes.convict(traffic.fleet.links.values())
+        ):
+            traffic.quarantine.add(self._tenant.name, self._call.body, monotonic())
+            self.refuse(endings.quarantined(QUARANTINE_S))
+            return
         if pause:
             await asyncio.sleep(SAME_REPLICA_PAUSE_S)
         if failover is not None and failover.needs_count and body is not None:
@@ -304,6 +333,8 @@ class Request(Struct, eq=False):
         self._progress_s = link.heard_s = link.answered_s[self._model] = now
         if self._failover is not None and self._failover.transcript.compact():
             self._reply.sent_s = now
+        if ticket.is_suspect:
+            self._acquit()
         # One long answer that is plainly flowing must not keep a breaker half open.
         breaker = link.replica.breaker
         if breaker.is_probe(ticket) and now - attempt.began_s >= breaker.cooldown_s:

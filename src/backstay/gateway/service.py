@@ -71,11 +71,15 @@ class Gateway:
             lanes=[status.of_lane(lane) for lane in traffic.scheduler.lanes],
             tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
             warnings=[*traffic.sizer.warnings.values(), *self._drains.warnings()],
+            quarantined=status.of_quarantine(traffic.quarantine, monotonic()),
             advice_number=self._drains.advice.number,
         )
 
     def advise(self, advice: Advice) -> None:
         self._drains.advise(advice)
+
+    def pardon(self, fingerprint: str) -> None:
+        self._traffic.quarantine.entries.pop(fingerprint, None)
 
     async def reconfigure(self, config: Config) -> None:
         """One at a time. Raises a Problem, and then nothing has changed."""

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from backstay.gateway.fleet import Link
 from backstay.policy.lanes import Lane
+from backstay.policy.poison import Quarantine
 from backstay.policy.tenant import Tenant
-from backstay.records.status import LaneStatus, ReplicaStatus, TenantStatus
+from backstay.records.status import LaneStatus, QuarantinedRequest, ReplicaStatus, TenantStatus
 
 
 def of_replicas(links: Iterable[Link]) -> list[ReplicaStatus]:
@@ -58,6 +59,14 @@ def of_lane(lane: Lane) -> LaneStatus:
 
 def of_tenant(tenant: Tenant) -> TenantStatus:
     return TenantStatus(tenant.name, tenant.priority_name, tenant.in_flight, len(tenant.users))
+
+
+def of_quarantine(quarantine: Quarantine, now: float) -> list[QuarantinedRequest]:
+    return [
+        QuarantinedRequest(fingerprint, entry.tenant, entry.until_s - now)
+        for fingerprint, entry in quarantine.entries.items()
+        if entry.until_s > now
+    ]
 
 
 def _bound(value: float) -> int | None:

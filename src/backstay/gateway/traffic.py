@@ -14,6 +14,7 @@ from backstay.gateway.stalls import Stalls
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.catalog import Model
 from backstay.policy.limit import Limit
+from backstay.policy.poison import Quarantine
 from backstay.policy.replica import Replica
 from backstay.policy.retry import RetryPolicy
 from backstay.policy.scheduler import Scheduler
@@ -43,6 +44,7 @@ class Traffic:
         self.fleet = Fleet(config, self.scheduler, self._polled)
         self.sizer = Sizer(config, self.sizes, self.fleet)
         self.retries = RetryPolicy(config.retry, now)
+        self.quarantine = Quarantine()
         self.stalls = Stalls(self)
         self.outbound = Outbound(secret)
         self.timeout = Limit("request_timeout", limits.request_timeout, limits.observe)
@@ -66,6 +68,7 @@ class Traffic:
             request.tick(now)
         self.fleet.sweep(now)
         self.stalls.sweep(now)
+        self.quarantine.sweep(now)
         if self.scheduler.waiting:
             for ticket in self.scheduler.stranded(now):
                 if ticket.owner is not None and ticket.replica is None:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from backstay.gateway.attempt import Attempt
+from backstay.gateway.crashes import Crashes
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.replica import Replica
 from backstay.policy.retry import RetryPolicy
@@ -19,9 +20,19 @@ class Tries(Struct, eq=False):
     records: list[AttemptRecord] = []
     _fruitless: int = 0  # in a row, with nothing delivered
     failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
+    crashes: Crashes | None = None
+    is_suspect: bool = False  # in the last attempt's loss
 
-    def note_failure(self, attempt: Attempt, verdict: Verdict, now: float) -> None:
+    @property
+    def may_be_poison(self) -> bool:
+        return self.is_suspect and self.crashes is not None and self.crashes.may_convict
+
+    def note_failure(self, attempt: Attempt, verdict: Verdict, is_stream: bool, now: float) -> None:
         replica = attempt.link.replica
+        self.is_suspect = Crashes.suspects(attempt, is_stream, now)
+        if self.is_suspect:
+            self.crashes = self.crashes or Crashes()
+            self.crashes.note(attempt.link, now)
         # A long answer may outlive every replica that it has been on. But one that engines crash
         # soon after taking up may be the cause, and gets no more attempts than any other.
         if attempt.flowing and not (attempt.was_lost and now - attempt.began_s < _SOON_S):

@@ -38,6 +38,7 @@ class Replica:
         self.short_room = 0  # tokens kept for one short request, if longer lanes come here too
         self.slots = self.tokens = 0  # in flight
         self.long_slots = self.long_tokens = 0  # the part of those that longer lanes hold
+        self.has_suspect = False
         self.reservations: list[Reservation] = []  # oldest first
         self.peak_slots = 0  # since the last reading of its load
 

@@ -34,6 +34,8 @@ def choose(replicas: list[Replica], ticket: Ticket, turn: int, now: float) -> Re
 def _takes(replica: Replica, ticket: Ticket) -> bool:
     if replica.reservations and not may_pass(ticket, replica):
         return False
+    if ticket.is_suspect and replica.has_suspect:
+        return False
     return replica.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
 
 

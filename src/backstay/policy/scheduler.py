@@ -81,6 +81,11 @@ class Scheduler:
         ticket.queued_s = now
         self._count_waiting(lane, 1)
 
+    def acquit(self, ticket: Ticket) -> None:
+        """A suspect has made progress, so its replica may take another."""
+        if ticket.is_suspect and ticket.replica is not None:
+            ticket.is_suspect = ticket.replica.has_suspect = False
+
     def grow(self, ticket: Ticket, tokens: int) -> None:
         """A running request has produced more output."""
         if ticket.replica is not None:
@@ -92,6 +97,8 @@ class Scheduler:
         lane, replica = self.lanes[ticket.lane], ticket.replica
         if replica is not None:
             replica.hold(ticket.lane > 0, -ticket.slots, -ticket.tokens)
+            if ticket.is_suspect:
+                replica.has_suspect = False
             ticket.replica = None
             lane.running -= 1
             self.running -= 1
@@ -208,6 +215,7 @@ class Scheduler:
         if replica.reservations:
             note_passing(ticket, replica)
         ticket.replica = replica
+        replica.has_suspect |= ticket.is_suspect
         replica.hold(ticket.lane > 0, ticket.slots, ticket.tokens)
         replica.breaker.enter(ticket, ticket.caller)
         self._turn += 1

@@ -24,3 +24,4 @@ class Ticket(Struct, eq=False):
     avoid: tuple[Replica, ...] = ()
     passed: list[tuple[Any, int]] | None = None  # reservations, and the tokens it took from each
     unable_s: float | None = None  # since when no replica could have served it
+    is_suspect: bool = False  # of crashing an engine, until it makes progress

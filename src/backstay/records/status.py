@@ -51,6 +51,12 @@ class TenantStatus(Struct):
     users_in_flight: int
 
 
+class QuarantinedRequest(Struct):
+    fingerprint: str
+    tenant: str
+    left_s: float
+
+
 class GatewayStatus(Struct):
     pid: int
     started_s: float  # Unix time
@@ -65,3 +71,4 @@ class GatewayStatus(Struct):
     warnings: list[str]
     records_lost: int = 0  # dropped because the journal could not take them
     advice_number: int = 0  # of the last advice that it took
+    quarantined: list[QuarantinedRequest] = []

@@ -53,6 +53,7 @@ async def run(lifeline: Lifeline) -> None:
             follower,
             ask_gateway=functools.partial(link.ask, link_end),
             adviser=adviser,
+            ask_pardon=functools.partial(link.ask_pardon, link_end),
             ask_reload=functools.partial(reloader.ask, supervisor_end),
             started_s=handoff.started_s,
             warnings=weak_settings(config),

@@ -66,7 +66,7 @@ async def run(lifeline: Lifeline) -> None:
     lifeline.report()
 
     async with asyncio.TaskGroup() as tasks:
-        answering = tasks.create_task(link.answer(link_end, status, gateway.advise))
+        answering = tasks.create_task(link.answer(link_end, status, gateway.advise, gateway.pardon))
         reloading = tasks.create_task(reload_when_told())
         await lifeline.told_to_stop()
         reloading.cancel()

@@ -17,6 +17,7 @@ from backstay.records.status import GatewayStatus
 
 ANSWER_S = 2.0
 MAX_MESSAGE_BYTES = 16 * 2**20
+_PARDON = b"pardon "
 
 _log = logging.getLogger("backstay.link")
 
@@ -29,11 +30,14 @@ async def answer(
     end: socket.socket,
     status: Callable[[], GatewayStatus],
     advise: Callable[[Advice], None] | None = None,
+    pardon: Callable[[str], None] | None = None,
 ) -> None:
     """The gateway's side: take any advice that a call brings, and answer with the status."""
 
     async def reply(message: bytes) -> bytes:
-        if message and advise:
+        if message.startswith(_PARDON) and pardon:
+            pardon(message.removeprefix(_PARDON).decode(errors="replace"))
+        elif message and advise:
             advise(msgspec.json.decode(message, type=Advice))
         return msgspec.json.encode(status())
 
@@ -44,7 +48,15 @@ async def ask(
     end: socket.socket, timeout_s: float = ANSWER_S, advice: Advice | None = None
 ) -> GatewayStatus | None:
     """The control process's side: the status as of now, or `None` if no answer comes."""
-    reply = await call(end, msgspec.json.encode(advice) if advice else b"", timeout_s)
+    return _status(await call(end, msgspec.json.encode(advice) if advice else b"", timeout_s))
+
+
+async def ask_pardon(end: socket.socket, fingerprint: str) -> GatewayStatus | None:
+    """Take a request out of quarantine. It is no advice, since a restart forgets them all."""
+    return _status(await call(end, _PARDON + fingerprint.encode(errors="replace"), ANSWER_S))
+
+
+def _status(reply: bytes) -> GatewayStatus | None:
     try:
         return msgspec.json.decode(reply, type=GatewayStatus)
     except msgspec.DecodeError:

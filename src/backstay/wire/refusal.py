@@ -12,6 +12,7 @@ _CODES = {
     "input_too_long": (413, "invalid_request_error", "request_too_large"),
     "body_too_large": (413, "invalid_request_error", "request_too_large"),
     "unsupported_encoding": (415, "invalid_request_error", "invalid_request_error"),
+    "request_quarantined": (422, "invalid_request_error", "invalid_request_error"),
     "rate_limited": (429, "rate_limit_error", "rate_limit_error"),
     "tenant_concurrency": (429, "rate_limit_error", "rate_limit_error"),
     "user_concurrency": (429, "rate_limit_error", "rate_limit_error"),
