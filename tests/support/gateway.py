@@ -114,6 +114,7 @@ class Lab:
             {"name": name, **(each or {}), **(e if isinstance(e, dict) else {"url": e.url})}
             for name, e in zip("abcdefgh", engines, strict=False)
         ]
+        config.setdefault("canary", {"enabled": False})
         config = Config.model_validate({"poll_interval": 0.05, **config, "replicas": replicas})
         records, sock = [], socket.create_server(("127.0.0.1", 0))
         port = sock.getsockname()[1]

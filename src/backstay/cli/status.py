@@ -93,10 +93,14 @@ def _replicas(console: Console, gateway: "GatewayStatus") -> None:
     for replica in gateway.replicas:
         if replica.reason:
             console.print(_text(f"{replica.name} is {replica.state}: {replica.reason}", "yellow"))
+        elif replica.canary and replica.canary.state == "unknown":
+            console.print(_text(f"{replica.name} is unchecked: {replica.canary.reason}"))
     served: dict[str, list[bool]] = {}
     for replica in gateway.replicas:
         for model in replica.models:
-            usable = replica.state == "ready" and replica.breaker != "open"
+            usable = (
+                replica.state == "ready" and replica.breaker != "open" and not replica.exclusions
+            )
             served.setdefault(model.name, []).append(usable)
     models = [(name, _of(sum(ready), len(ready))) for name, ready in served.items()]
     _table(console, ["Model"], ["Replicas ready"], models)

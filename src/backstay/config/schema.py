@@ -214,6 +214,13 @@ class Breaker(Section):
     """The wait before one request probes it."""
 
 
+class Canary(Section):
+    enabled: bool = True
+    """Check that replicas answer rightly, and take out one that does not."""
+    interval: Seconds = 30
+    """How often each replica is sent a canary."""
+
+
 class Config(Section):
     listen: Listen = Address("127.0.0.1", 8080)
     """The gateway's address."""
@@ -240,3 +247,4 @@ class Config(Section):
     lanes: list[Lane] = []
     retry: Retry = Retry()
     breaker: Breaker = Breaker()
+    canary: Canary = Canary()

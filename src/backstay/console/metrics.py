@@ -16,6 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from backstay import __version__
 from backstay.console.tally import Histograms, Labels, Tally
+from backstay.records.canary import CanaryState
 from backstay.records.status import BreakerState, GatewayStatus, LaneStatus, ReplicaStatus
 
 _GATEWAY: list[tuple[str, str, Callable[[GatewayStatus], float | None]]] = [
@@ -62,6 +63,7 @@ class Scrape:
         yield _gauge("gateway_up", "1 if the gateway process answers.", [], [((), up)])
         if self.gateway:
             yield from _live(self.gateway)
+            yield from _canaries(self.gateway)
         if self.tally:
             yield from _counted(self.tally)
             about = "Torn or corrupt parts of the journal that were skipped."
@@ -88,6 +90,29 @@ def _live(gateway: GatewayStatus) -> Iterator[Metric]:
         "The tenant's requests, queued or running.",
         ["tenant"],
         [((tenant.name,), tenant.requests_in_flight) for tenant in gateway.tenants],
+    )
+
+
+def _canaries(gateway: GatewayStatus) -> Iterator[Metric]:
+    known = [(replica.name, replica.canary) for replica in gateway.replicas if replica.canary]
+    yield _gauge(
+        "replica_canary",
+        "1 for what the canaries make of the replica.",
+        ["replica", "state"],
+        [((name, s), c.state == s) for name, c in known for s in get_args(CanaryState)],
+    )
+    yield _gauge(
+        "replica_canary_last_good_time_seconds",
+        "When its last good canary was sent.",
+        ["replica"],
+        [((name,), c.last_good_s) for name, c in known],
+    )
+    sent: dict[Labels, int] = {(name, "answered"): c.answered for name, c in known}
+    sent |= {(name, "unanswered"): c.unanswered for name, c in known}
+    yield _counter("canaries", "Canaries that have ended.", ["replica", "result"], sent)
+    about = "Times that the replica was taken out for wrong answers."
+    yield _counter(
+        "canary_quarantines", about, ["replica"], {(n,): c.quarantines for n, c in known}
     )
 
 

@@ -48,6 +48,7 @@ class Link:
         self.described_s = -math.inf
         self.attempts: set[Attempt] = set()  # running on it
         self.is_doubted = False
+        self.outages = 0  # times that it may have restarted
         self.woken = asyncio.Event()
 
     async def ask(self, path: str, body: bytes | None) -> Reply:
@@ -194,6 +195,7 @@ class Fleet:
     def _set_state(link: Link, state: ReplicaState, reason: str) -> None:
         replica = link.replica
         if state != replica.state:
+            link.outages += state in ("down", "loading")
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
             level = logging.INFO if state == "ready" else logging.WARNING
             log.log(level, "replica %r is %s: %s", replica.name, state, detail)

@@ -12,6 +12,7 @@ from backstay.config.schema import Config, ServerTls
 from backstay.gateway import endings, status
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
+from backstay.gateway.canaries import Canaries
 from backstay.gateway.routes import Routes
 from backstay.gateway.traffic import Traffic
 from backstay.records.problem import Problem
@@ -33,6 +34,7 @@ class Gateway:
         self._config = config
         self._traffic = Traffic(config, secret, record, self._sweep_s)
         self._callers = Callers(Routes(config, self._traffic), limits, len(config.tenants))
+        self.canaries = Canaries(config.canary, self._traffic)
         self._started_s = time.time()
         self._server: asyncio.Server | None = None
         self._sweeping: asyncio.Task[None] | None = None
@@ -41,6 +43,7 @@ class Gateway:
     async def start(self, sock: socket.socket) -> None:
         tls = self._config.tls
         self._traffic.fleet.start()
+        self.canaries.start()
         self._server = await asyncio.get_running_loop().create_server(
             self._callers.accept,
             sock=sock,
@@ -61,10 +64,13 @@ class Gateway:
             connections=len(self._callers.open),
             requests_in_flight=len(traffic.live),
             body_bytes=self._callers.budget.held_bytes,
-            replicas=[status.of_replica(link) for link in traffic.fleet.links.values()],
+            replicas=[
+                status.of_replica(link, self.canaries.status(link))
+                for link in traffic.fleet.links.values()
+            ],
             lanes=[status.of_lane(lane) for lane in traffic.scheduler.lanes],
             tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
-            warnings=list(traffic.sizer.warnings.values()),
+            warnings=[*traffic.sizer.warnings.values(), *self.canaries.warnings()],
         )
 
     def hurry(self) -> None:
@@ -85,6 +91,7 @@ class Gateway:
             caller.abort()
         if self._sweeping is not None:
             self._sweeping.cancel()
+        await self.canaries.stop()
         await traffic.sizer.stop()
         await traffic.fleet.stop()
 

@@ -5,10 +5,11 @@ import math
 from backstay.gateway.fleet import Link
 from backstay.policy.lanes import Lane
 from backstay.policy.tenant import Tenant
+from backstay.records.canary import CanaryStatus
 from backstay.records.status import LaneStatus, ReplicaStatus, TenantStatus
 
 
-def of_replica(link: Link) -> ReplicaStatus:
+def of_replica(link: Link, canary: CanaryStatus | None) -> ReplicaStatus:
     own, replica = link.config, link.replica
     return ReplicaStatus(
         name=replica.name,
@@ -30,6 +31,7 @@ def of_replica(link: Link) -> ReplicaStatus:
         zone=own.zone,
         region=own.region,
         exclusions=dict(replica.exclusions),
+        canary=canary,
     )
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from backstay.records.canary import CanaryStatus
 from backstay.records.engine import Load, ServedModel
 
 # unknown: not yet polled. silent: it answers no poll, and is used only if no other can serve.
@@ -32,6 +33,7 @@ class ReplicaStatus(Struct):
     zone: str | None
     region: str | None
     exclusions: dict[str, str] = {}  # why it gets no new request although it is up
+    canary: CanaryStatus | None = None  # None where canaries are off
 
 
 class LaneStatus(Struct):

@@ -1,0 +1,173 @@
+"""Judges each answer to the canary, and decides which replicas get no traffic for it.
+
+A replica is held to its own baseline. Where it has none, has restarted since, or no majority ever
+shared that baseline, it is held to its peers of the same identity.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from backstay.policy.canary_distance import (
+    DRIFT,
+    EXACT,
+    GROSS,
+    UNRELATED,
+    distance,
+    is_degenerate,
+    majority,
+)
+from backstay.policy.canary_watch import Watch
+from backstay.policy.replica import Replica
+from backstay.records.canary import Sample, Window
+
+SOURCE = "canary"
+_MOST_PEERS = 14
+_UP = ("ready", "silent")
+
+
+class Jury:
+    def __init__(self, replicas: Iterable[Replica], interval_s: float, now: float) -> None:
+        self.watches = {replica: Watch(replica, interval_s, now) for replica in replicas}
+
+    def judge(self, watch: Watch, sample: Sample, now: float) -> None:
+        if sample.identity != watch.identity:
+            watch.begin(sample.identity, now)
+        is_new_run = watch.latest is not None and watch.latest.run != sample.run
+        if is_new_run:
+            watch.has_restarted, watch.alert = True, ""
+        watch.latest = sample
+        watch.answered += 1
+        if is_degenerate(sample, watch.baseline):
+            watch.difference = UNRELATED
+            watch.differ(sample, UNRELATED, "its output is degenerate", now, is_degenerate=True)
+            return
+        if not watch.is_vouched:
+            self._review_baseline(watch)
+        if watch.baseline is None:
+            self._hold_to_peers(watch, sample, now, is_new_run)
+            return
+        by = watch.difference = distance(watch.baseline, sample)
+        if by <= (EXACT if sample.idle and watch.is_firm else watch.noise):
+            self._refine_baseline(watch, sample, by)
+            watch.agree(sample, by, now, at_once=is_new_run)
+        elif watch.has_restarted:
+            self._hold_to_peers(watch, sample, now, is_new_run)
+        else:
+            watch.differ(sample, by, f"its answer has moved by {by:.2f} with no restart", now)
+            self._pardon_if_all_alike(watch, sample, now)
+
+    def decide(self, now: float) -> list[Watch]:
+        """Sets each replica's exclusion, and returns those that were taken out or let back."""
+        wanting, changed = [], []
+        for replica, watch in self.watches.items():
+            if watch.state == "suspect" or watch.state == "wrong" or SOURCE in replica.exclusions:
+                watch.lapse(now)
+                wanting.append((watch, replica.exclusions.pop(SOURCE, None) is not None))
+        # The surest evidence gets the room that there is, and among equals whoever has it now.
+        wanting.sort(key=lambda w: (not w[0].is_degenerate, w[0].state != "wrong", not w[1]))
+        for watch, was_out in wanting:
+            is_out = watch.wants_out(now) and (watch.is_degenerate or self._can_spare(watch))
+            if is_out:
+                watch.replica.exclusions[SOURCE] = watch.reason
+            if watch.state == "wrong" and watch.window is not None:
+                if not is_out:
+                    watch.window = Window(watch.window.from_s)
+                elif watch.window.until_s is None:
+                    watch.close_window(now)
+                    watch.quarantines += 1
+            if is_out != was_out:
+                changed.append(watch)
+        return changed
+
+    def _can_spare(self, watch: Watch) -> bool:
+        """Whether at least half of each model's live replicas in its pool would still serve."""
+        own = watch.replica
+        if own.state not in _UP:
+            return True
+        live = [r for r in self.watches if r.pool == own.pool and r.state in _UP]
+        for name, model in own.models.items():
+            if model.parent is None:
+                holders = [replica for replica in live if name in replica.models]
+                left = sum(
+                    r is not own and not r.exclusions and r.breaker.state == "closed"
+                    for r in holders
+                )
+                if left * 2 < len(holders):
+                    return False
+        return True
+
+    def _peers(self, watch: Watch) -> list[Watch]:
+        alike = (
+            other
+            for replica, other in self.watches.items()
+            if other is not watch and replica.state in _UP and other.identity == watch.identity
+        )
+        return list(islice(alike, _MOST_PEERS))
+
+    @staticmethod
+    def _vote(voters: list[Watch]) -> Sample | None:
+        agreed = majority([w.latest for w in voters if w.latest and not w.is_degenerate])
+        for voter in voters:
+            if agreed and voter.baseline and not voter.is_vouched:
+                by = distance(agreed, voter.baseline)
+                if by <= DRIFT:
+                    voter.is_vouched, voter.alert = True, ""
+                elif by > GROSS and voter.state == "good":
+                    voter.ask_now()
+        return agreed
+
+    def _review_baseline(self, watch: Watch) -> None:
+        """The first replica to answer had nobody to be compared with."""
+        if watch.baseline is not None:
+            agreed = self._vote([watch, *self._peers(watch)])
+            if agreed and distance(agreed, watch.baseline) > GROSS:
+                watch.disown_baseline()
+
+    @staticmethod
+    def _refine_baseline(watch: Watch, sample: Sample, by: float) -> None:
+        if by <= EXACT:
+            watch.has_restarted = False
+        if sample.idle and not watch.is_firm and watch.baseline and watch.state != "wrong":
+            is_repeat = watch.baseline.idle and by <= EXACT
+            watch.adopt(sample)
+            watch.is_firm = is_repeat
+
+    def _hold_to_peers(self, watch: Watch, sample: Sample, now: float, is_new_run: bool) -> None:
+        peers = self._peers(watch)
+        agreed = self._vote([watch, *peers])
+        by = distance(agreed, sample) if agreed else 0
+        if agreed:
+            watch.difference = by
+        # Other hardware or flags move an answer too, so a newcomer gets the wider margin.
+        if by > (watch.noise if watch.baseline else GROSS):
+            watch.differ(sample, by, f"its answer is {by:.2f} from that of most of its peers", now)
+            return
+        is_unmended = watch.odd is not None and distance(watch.odd, sample) <= EXACT
+        if watch.state == "wrong" and is_unmended and (not agreed or watch.odd_by <= DRIFT):
+            return
+        has_changed = watch.baseline is not None
+        watch.agree(sample, 0, now, at_once=is_new_run)
+        if watch.state != "good":
+            return
+        watch.adopt(sample)
+        watch.is_vouched = agreed is not None and by <= DRIFT
+        if watch.is_vouched:
+            watch.alert = ""
+        elif has_changed:
+            watch.alert = "its answer changed at a restart, and no majority can say which is right"
+        elif any(peer.latest and distance(peer.latest, sample) > DRIFT for peer in peers):
+            watch.alert = "it answers unlike a peer: give each a version, if they differ by design"
+
+    def _pardon_if_all_alike(self, watch: Watch, sample: Sample, now: float) -> None:
+        if watch.state != "wrong":
+            return
+        peers = self._peers(watch)
+        if peers and all(
+            peer.state == "wrong" and peer.latest and distance(peer.latest, sample) <= DRIFT
+            for peer in peers
+        ):
+            for each in (watch, *peers):
+                each.adopt(each.latest or sample)
+                each.agree(each.latest or sample, 0, now, at_once=True)
+                each.is_vouched = True
+                each.alert = "every replica's answer changed alike: look at what they share"
