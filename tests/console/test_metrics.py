@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from backstay.console import tally as limits
 from backstay.console.metrics import Scrape
 from backstay.console.tally import Tally
+from backstay.records.canary import CanaryStatus
 from backstay.records.engine import Load
 from backstay.records.request import AttemptRecord
 from backstay.records.verdict import Verdict
@@ -91,6 +92,17 @@ def test_a_missing_reading_is_absent_and_a_zero_is_zero():
     assert ("backstay_replica_engine_waiting", "a2") not in got
     assert ("backstay_replica_ready", "a2") not in got
     assert ("backstay_lane_max_running", "short") not in got
+
+
+def test_canaries_are_counted_and_a_replica_never_seen_good_has_no_time():
+    canary = CanaryStatus("wrong", "why", None, 7, 2, 1, 3.0, None, None)
+    replicas = [replica_status(canary=canary), replica_status("a2")]
+    got = scrape(gateway=gateway_status(replicas=replicas))
+    assert got["backstay_replica_canary", "a1", "wrong"] == 1
+    assert got["backstay_canaries_total", "a1", "unanswered"] == 2
+    assert got["backstay_canary_quarantines_total", "a1"] == 1
+    assert ("backstay_replica_canary_last_good_time_seconds", "a1") not in got
+    assert ("backstay_replica_canary", "a2", "good") not in got
 
 
 def test_a_silent_gateway_has_no_gauge_but_up():

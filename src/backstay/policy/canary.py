@@ -142,9 +142,11 @@ class Jury:
         if by > (watch.noise if watch.baseline else GROSS):
             watch.differ(sample, by, f"its answer is {by:.2f} from that of most of its peers", now)
             return
-        is_unmended = watch.odd is not None and distance(watch.odd, sample) <= EXACT
-        if watch.state == "wrong" and is_unmended and (not agreed or watch.odd_by <= DRIFT):
-            return
+        if watch.state == "wrong" and watch.odd is not None:
+            was_slight = watch.odd_by <= DRIFT
+            is_unmended = distance(watch.odd, sample) <= (EXACT if was_slight else DRIFT)
+            if is_unmended and (was_slight or not agreed):
+                return
         has_changed = watch.baseline is not None
         watch.agree(sample, 0, now, at_once=is_new_run)
         if watch.state != "good":
