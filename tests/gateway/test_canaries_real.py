@@ -7,6 +7,7 @@ import time
 import pytest
 
 from backstay.runtime.llamacpp import command
+from tests.support.bit_flips import flip_exponent_bits
 from tests.support.gateway import until
 from tests.support.llamacpp import free_port, llama_server, running, server_and_model
 
@@ -19,19 +20,6 @@ def canaries(gateway):
     return [replica.canary for replica in gateway.status().replicas]
 
 
-def flip_exponent_bits(path, seed):
-    """In place. A running server maps the file, so this changes the weights in its memory."""
-    import gguf
-
-    rng = random.Random(seed)
-    norms = [t for t in gguf.GGUFReader(path).tensors if t.name.endswith("ffn_norm.weight")]
-    with path.open("r+b") as file:
-        for tensor in rng.sample(norms, 3):
-            top_byte = tensor.data_offset + 4 * rng.randrange(tensor.n_elements) + 3
-            (byte,) = os.pread(file.fileno(), 1, top_byte)
-            os.pwrite(file.fileno(), bytes([byte ^ 0x40]), top_byte)
-
-
 async def test_a_real_replica_with_flipped_exponent_bits_is_taken_out(lab, tmp_path):
     server, model = server_and_model()
     copy, port = tmp_path / model.name, free_port()
@@ -40,7 +28,7 @@ async def test_a_real_replica_with_flipped_exponent_bits_is_taken_out(lab, tmp_p
         gateway = await lab.gateway(healthy, victim, canary={"interval": "1s"}, poll_interval=1)
         await until(lambda: all(canary.state == "good" for canary in canaries(gateway)))
         assert canaries(gateway)[0].identity == canaries(gateway)[1].identity
-        flip_exponent_bits(copy, seed=0)
+        flip_exponent_bits(copy, seed=0, bits=[30])
         await until(lambda: canaries(gateway)[1].quarantines)
         for _ in range(3):
             reply = await gateway.chat(model="smol", max_tokens=2)
