@@ -74,7 +74,9 @@ async def flood(client, callers, **request):
 
 async def pasted_manual():
     with simulated(2) as urls:
-        async with calling({"replicas": urls, "limits": LIMITS, "lanes": LANES}) as (client, _):
+        config = {"replicas": urls, "limits": LIMITS, "lanes": LANES}
+        # The engines' counters cannot tell a canary from a caller's request.
+        async with calling(config | {"canary": {"enabled": False}}) as (client, _):
             results = [await ask(client, words=120_000) for _ in range(20)]
             stats = [(await client.get(f"{url}/sim/stats")).json() for url in urls]
             reached = sum(each["requests"] + each["tokenize_calls"] for each in stats)
