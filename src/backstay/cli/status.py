@@ -77,6 +77,8 @@ def _replicas(console: Console, gateway: "GatewayStatus") -> None:
     for replica in gateway.replicas:
         if replica.reason:
             console.print(_text(f"{replica.name} is {replica.state}: {replica.reason}", "yellow"))
+        elif replica.canary and replica.canary.state == "unknown":
+            console.print(_text(f"{replica.name} is unchecked: {replica.canary.reason}"))
         for source, reason in replica.exclusions.items():
             console.print(_text(f"{replica.name} is excluded ({source}): {reason}", "yellow"))
     served: dict[str, list[bool]] = {}

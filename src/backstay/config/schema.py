@@ -225,6 +225,13 @@ class Breaker(Section):
     """The wait before one request probes it."""
 
 
+class Canary(Section):
+    enabled: bool = True
+    """Check that replicas answer rightly, and take out one that does not."""
+    interval: Seconds = 30
+    """How often each replica is sent a canary."""
+
+
 class Config(Section):
     listen: Listen = Address("127.0.0.1", 8080)
     """The gateway's address."""
@@ -252,3 +259,4 @@ class Config(Section):
     retry: Retry = Retry()
     failover: Failover = Failover()
     breaker: Breaker = Breaker()
+    canary: Canary = Canary()

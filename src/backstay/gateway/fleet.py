@@ -58,6 +58,7 @@ class Link:
         self.polled_s = self.down_s = self.lost_s = -math.inf
         self.stall_rule = StallRule()
         self.is_doubted = False
+        self.outages = 0  # times that it may have restarted
         self.woken = asyncio.Event()
 
     async def ask(self, path: str, body: bytes | None) -> Reply:
@@ -236,6 +237,7 @@ class Fleet:
     def _set_state(link: Link, state: ReplicaState, reason: str) -> None:
         replica = link.replica
         if state != replica.state:
+            link.outages += state in ("down", "loading")
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
             level = logging.INFO if state == "ready" else logging.WARNING
             log.log(level, "replica %r is %s: %s", replica.name, state, detail)

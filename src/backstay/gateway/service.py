@@ -13,6 +13,7 @@ from backstay.config.schema import Config, ServerTls
 from backstay.gateway import endings, status
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
+from backstay.gateway.canaries import Canaries
 from backstay.gateway.drains import Drains
 from backstay.gateway.reload import Reloads
 from backstay.gateway.routes import Routes
@@ -39,6 +40,7 @@ class Gateway:
         self._drains = Drains(self._traffic)
         self._reloads = Reloads(self._traffic)
         self._tls = _server_context(config.tls) if config.tls else None
+        self.canaries = Canaries(self._traffic)
         self._started_s = time.time()
         self._server: asyncio.Server | None = None
         self._sweeping: asyncio.Task[None] | None = None
@@ -47,6 +49,7 @@ class Gateway:
     async def start(self, sock: socket.socket) -> None:
         tls = self._config.tls
         self._traffic.fleet.start()
+        self.canaries.start()
         self._server = await asyncio.get_running_loop().create_server(
             self._callers.accept,
             sock=sock,
@@ -67,10 +70,14 @@ class Gateway:
             connections=len(self._callers.open),
             requests_in_flight=len(traffic.live),
             body_bytes=self._callers.budget.held_bytes,
-            replicas=status.of_replicas(traffic.fleet.links.values()),
+            replicas=status.of_replicas(traffic.fleet.links.values(), self.canaries.status),
             lanes=[status.of_lane(lane) for lane in traffic.scheduler.lanes],
             tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
-            warnings=[*traffic.sizer.warnings.values(), *self._drains.warnings()],
+            warnings=[
+                *traffic.sizer.warnings.values(),
+                *self._drains.warnings(),
+                *self.canaries.warnings(),
+            ],
             quarantined=status.of_quarantine(traffic.quarantine, monotonic()),
             advice_number=self._drains.advice.number,
         )
@@ -113,6 +120,7 @@ class Gateway:
         if self._sweeping is not None:
             self._sweeping.cancel()
         traffic.stalls.stop()
+        await self.canaries.stop()
         await traffic.sizer.stop()
         await traffic.fleet.stop()
 

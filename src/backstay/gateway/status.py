@@ -1,26 +1,29 @@
 """The gateway's live parts, as the records that the control process reads."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from backstay.gateway.fleet import Link
 from backstay.policy.lanes import Lane
 from backstay.policy.poison import Quarantine
 from backstay.policy.tenant import Tenant
+from backstay.records.canary import CanaryStatus
 from backstay.records.status import LaneStatus, QuarantinedRequest, ReplicaStatus, TenantStatus
 
 
-def of_replicas(links: Iterable[Link]) -> list[ReplicaStatus]:
+def of_replicas(
+    links: Iterable[Link], canary: Callable[[Link], CanaryStatus | None]
+) -> list[ReplicaStatus]:
     """A replica that was given a new URL is listed twice until its old requests end."""
     by_name: dict[str, ReplicaStatus] = {}
-    for replica in map(of_replica, links):
+    for replica in (of_replica(link, canary(link)) for link in links):
         if replica.name in by_name:
             replica.name = f"{replica.name} ({replica.url})"
         by_name[replica.name] = replica
     return list(by_name.values())
 
 
-def of_replica(link: Link) -> ReplicaStatus:
+def of_replica(link: Link, canary: CanaryStatus | None) -> ReplicaStatus:
     own, replica = link.config, link.replica
     return ReplicaStatus(
         name=replica.name,
@@ -42,6 +45,7 @@ def of_replica(link: Link) -> ReplicaStatus:
         zone=own.zone,
         region=own.region,
         exclusions=dict(replica.exclusions),
+        canary=canary,
     )
 
 
