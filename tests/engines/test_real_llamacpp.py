@@ -104,10 +104,11 @@ async def test_a_third_request_for_two_slots_shows_as_waiting():
     endless = json.dumps({"prompt": "1", "max_tokens": 2000, "ignore_eos": True}).encode()
     with llama_server() as server:
         async with over_http(server.url) as fetch:
-            assert await llamacpp.poll(fetch) == Load(0, 0)
+            assert await llamacpp.poll(fetch) == Load(0, 0, steps=0)
 
             async def full():
-                return await llamacpp.poll(fetch) == Load(running=2, waiting=1)
+                load = await llamacpp.poll(fetch)
+                return (load.running, load.waiting) == (2, 1) and load.steps > 0
 
             calls = [asyncio.create_task(fetch("/v1/completions", endless)) for _ in range(3)]
             try:

@@ -87,3 +87,15 @@ async def test_an_operator_can_list_and_clear_it(lab):
             assert "No request" in command("--clear", entry["fingerprint"]).stdout
 
     await asyncio.to_thread(operate)
+
+
+async def test_a_lone_flowing_stream_survives_two_kills(lab):
+    sims = [await lab.sim(token_gap_s=0.005, answer_tokens=200) for _ in range(3)]
+    gateway = await lab.gateway(*sims)
+    reply = gateway.chat(stream=True)
+    for _ in range(2):
+        (busy,) = await until(lambda: [s for s in sims if s.stats().generated_tokens > 5])
+        sims.remove(busy)
+        await busy.kill()
+    await reply
+    assert (gateway.records[0].outcome, gateway.status().quarantined) == ("good", [])

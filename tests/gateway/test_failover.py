@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -107,7 +108,7 @@ async def test_sampled_json_is_never_nested_and_holding_saves_it(lab):
     body = judge.request("JSON")
     lost = await broken_once(gateway, sims, body, after=25, headers={"x-api-key": "flows"})
     assert "came out differently" in lost.error
-    assert (lost.text.count("port"), lost.finishes) == (1, [])
+    assert (lost.text.count("{"), lost.finishes) == (1, [])
     held = await broken_once(gateway, sims, body, after=25, headers={"x-api-key": "holds"})
     assert judge.is_whole("JSON", body, held, sims[0].settings)
 
@@ -196,7 +197,7 @@ async def test_a_resumed_request_goes_first_and_spends_no_quota(lab):
 
 async def scripted_resume(lab, first, second, **fields):
     """A vLLM that sends `first` and breaks off, and then sends `second` for the continuation."""
-    scripts = iter((first, [*second, delta(finish="stop"), DONE]))
+    scripts = itertools.chain([first], itertools.repeat([*second, delta(finish="stop"), DONE]))
 
     def answer(exchange):
         exchange.reply({}, 404) if exchange.path == "/tokenize" else exchange.stream(*next(scripts))
@@ -260,3 +261,59 @@ async def test_a_silent_stream_gets_comments_and_can_still_be_retried(lab, monke
         (await engine.next()).reply({}, 500)
         (await engine.next()).stream(delta("late", "stop"), DONE)
         assert judge.hear(b"".join([chunk async for chunk in chunks]).decode()).text == "late"
+
+
+async def test_output_that_is_not_text_passes_the_seam(lab):
+    call = delta(function_call={"name": "f", "arguments": "{}"})
+    engine = await lab.scripted()
+    gateway = await lab.gateway(engine, each={"engine": "vllm"})
+    reply = gateway.chat(stream=True, min_tokens=float("inf"))
+    (await engine.next()).stream(delta("Calling"))
+    (await engine.next()).stream(call, delta(finish="function_call"), DONE)
+    assert events(await reply)[1]["choices"][0]["delta"]["function_call"]["name"] == "f"
+
+
+async def test_a_finished_answer_is_not_continued_after_a_late_error(lab):
+    heard, engine = await scripted_resume(
+        lab, [delta("Done.", "stop"), b'data: {"error":"x"}\n\n'], []
+    )
+    assert (heard.text, heard.finishes, heard.error, len(engine.seen)) == ("Done.", ["stop"], "", 1)
+
+
+async def test_a_replay_that_leaves_a_choice_out_is_not_complete(lab):
+    heard, _ = await scripted_resume(lab, [delta("a"), delta("b", index=1)], [delta("a")], n=2)
+    assert "broke off" in heard.error
+
+
+async def test_a_continuation_that_gets_500_is_replayed(lab):
+    engine = await lab.scripted()
+    gateway = await lab.gateway(engine, each={"engine": "vllm"})
+    reply = gateway.chat(stream=True)
+    (await engine.next()).stream(delta("half"))
+    (await engine.next()).reply({}, 500)
+    (await engine.next()).stream(delta("half"), delta(" more", "stop"), DONE)
+    assert text_of(await reply) == "half more"
+
+
+async def test_an_answer_returns_to_its_first_replica_when_the_second_dies(lab):
+    sims, gateway = await fleet(lab, token_gap_s=0.005, answer_tokens=200, reasoning_tokens=0)
+    sims[0].set_fault("cut", after_tokens=5, count=1)
+    body = judge.request("text")
+    reply = gateway.post(CHAT, body)
+    await until(lambda: sims[1].stats().generated_tokens > 5)
+    await sims[1].kill()
+    assert judge.is_whole("text", body, judge.hear((await reply).text), sims[0].settings)
+    assert [replica for replica, _ in gateway.verdicts()] == ["a", "b", "a"]
+
+
+async def test_a_new_version_that_comes_up_does_not_finish_an_old_answer(lab):
+    old = await lab.sim(token_gap_s=0.005, answer_tokens=500)
+    new = await lab.sim()
+    await new.kill()
+    gateway = await lab.gateway({"url": old.url, "version": "1"}, {"url": new.url, "version": "2"})
+    reply = gateway.chat(stream=True)
+    await until(lambda: old.stats().generated_tokens > 5)
+    await old.kill()
+    await new.start()
+    assert "broke off" in judge.hear((await reply).text).error
+    assert new.stats().requests == 0

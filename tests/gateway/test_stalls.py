@@ -110,3 +110,18 @@ async def test_a_request_with_no_token_yet_moves_when_its_replica_is_judged_dead
     dying.failing_polls = 1000
     assert (await reply).status_code == 200
     assert gateway.verdicts() == [("a", "moved"), ("b", "ok")]
+
+
+async def test_a_request_with_nowhere_to_go_does_not_keep_the_others_on_a_stalled_replica(lab):
+    slow = {"token_gap_s": 0.01, "answer_tokens": 100}
+    stalling, sound = await lab.sim(adapters=("sql",), **slow), await lab.sim(**slow)
+    gateway = await lab.gateway(stalling, sound, failover=QUICK)
+    movable = gateway.chat(stream=True)
+    await until(lambda: stalling.stats().generated_tokens > 3)
+    bound = gateway.chat(model="sql", stream=True)
+    await until(lambda: stalling.stats().running == 2)
+    stalling.set_fault("livelock")
+    await movable
+    stalling.clear_fault()
+    await bound
+    assert [record.outcome for record in gateway.records] == ["good", "good"]

@@ -23,6 +23,7 @@ from backstay.wire.transcript import Transcript
 MAX_HELD_BYTES = 2**20
 
 _OK = Verdict.OK
+_MOVES = (Verdict.MOVED, Verdict.STALLED)
 _BINARY = b"application/octet-stream"
 _VERDICTS = {
     401: Verdict.FAILED,  # the replica's key is wrong, which is not the caller's fault
@@ -47,6 +48,8 @@ def _verdict_for(status: int, message: str | None) -> Verdict:
 
 class Owner(Protocol):
     def transcript(self) -> Transcript: ...
+
+    def could_move(self) -> bool: ...
 
     def relay(self, attempt: "Attempt", data: bytes) -> None: ...
 
@@ -83,6 +86,10 @@ class Attempt(Struct, eq=False):
     def is_stream(self) -> bool:
         return self._events is not None
 
+    @property
+    def could_move(self) -> bool:
+        return self._owner.could_move()
+
     def start(self, now: float) -> None:
         connection = self._connection = self.link.pool.take(now)
         if connection is not None:
@@ -97,6 +104,9 @@ class Attempt(Struct, eq=False):
 
     def stop(self, verdict: Verdict, reason: str = "") -> None:
         """End here. Unless the answer is whole, closing the connection stops the engine."""
+        if verdict in _MOVES and self._events is not None and self.answer.lacks_only_its_end:
+            self._end_stream(b"", b"")
+            return
         if self._connecting is not None:
             self._connecting.cancel()
         if self._connection is not None:
@@ -241,9 +251,13 @@ class Attempt(Struct, eq=False):
 
     def _end_stream(self, data: bytes, last_event: bytes) -> None:
         assert self._transcript is not None
-        if self.answer.finished and (last_event or self.answer.has_every_choice):
+        answer, seam = self.answer, self._transcript.seam
+        is_whole = answer.lacks_only_its_end or (
+            answer.finished and (last_event or answer.has_every_choice)
+        )
+        if is_whole and not (seam and seam.is_behind):
             last_event = last_event or (DONE if self.api.shape == "openai" else b"")
-            self.held = data + self._transcript.release() + last_event
+            self.held = data + self._transcript.release(is_last=True) + last_event
             self._finish(_OK)
             return
         if data:  # the transcript counts it as sent

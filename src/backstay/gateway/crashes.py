@@ -15,7 +15,8 @@ class Crashes:
     """The replicas whose connection a request lost while it was under suspicion."""
 
     def __init__(self) -> None:
-        self._losses: list[tuple[Link, float]] = []
+        self._losses: dict[Link, float] = {}
+        self._made_no_progress = False
 
     @staticmethod
     def suspects(attempt: Attempt, is_stream: bool, now: float) -> bool:
@@ -32,16 +33,28 @@ class Crashes:
             was_alone=was_alone,
         )
 
-    def note(self, link: Link, now: float) -> None:
-        self._losses.append((link, now))
+    def note(self, attempt: Attempt, is_stream: bool, now: float) -> None:
+        self._losses[attempt.link] = now  # so one crash counts once, however often it was met
+        self._made_no_progress |= poison.is_suspect(
+            tokens=attempt.tokens, is_stream=is_stream, ran_s=now - attempt.began_s, was_alone=False
+        )
 
     @property
     def may_convict(self) -> bool:
-        return len(self._losses) >= poison.CRASHES
+        """A lone answer that flowed on each replica is more likely unlucky than poisonous."""
+        return len(self._losses) >= poison.CRASHES and self._made_no_progress
+
+    def were_harmless(self, now: float) -> bool:
+        """Whether polls have had their time, and found no replica down."""
+        return all(
+            now - lost_s > poison.CONFIRMED_WITHIN_S
+            and not poison.was_crash(lost_s, link.down_s, [])
+            for link, lost_s in self._losses.items()
+        )
 
     async def convict(self, fleet: Iterable[Link]) -> bool:
         """Waits briefly for the poll that says whether the last loss was a crash."""
-        link, lost_s = self._losses[-1]
+        link, lost_s = max(self._losses.items(), key=lambda loss: loss[1])
         links = list(fleet)
         while not poison.was_crash(lost_s, link.down_s, []):
             if (
@@ -50,7 +63,7 @@ class Crashes:
             ):
                 break
             await asyncio.sleep(_STEP_S)
-        self._losses = [loss for loss in self._losses if _was_crash(*loss, links)]
+        self._losses = {k: at_s for k, at_s in self._losses.items() if _was_crash(k, at_s, links)}
         return self.may_convict
 
 

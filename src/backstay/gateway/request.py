@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from backstay.gateway import endings, resume
 from backstay.gateway.attempt import Attempt
@@ -23,7 +24,7 @@ from backstay.gateway.tries import Tries
 from backstay.policy.catalog import Model
 from backstay.policy.failover import Failover
 from backstay.policy.lanes import Lane
-from backstay.policy.poison import PROBATION_S, QUARANTINE_S
+from backstay.policy.poison import PROBATION_S, QUARANTINE_S, STREAM_PROBATION_S
 from backstay.policy.retry import SAME_REPLICA_PAUSE_S
 from backstay.policy.sizing import Size
 from backstay.policy.tenant import Tenant
@@ -191,8 +192,18 @@ class Request(Struct, eq=False):
         self._attempt = attempt
         link.attempts.add(attempt)
         attempt.start(now)
-        if ticket.is_suspect and not body.stream:
-            self._waiting = asyncio.get_running_loop().call_later(PROBATION_S, self._acquit)
+        if ticket.is_suspect:
+            probation_s = STREAM_PROBATION_S if body.stream else PROBATION_S
+            self._waiting = asyncio.get_running_loop().call_later(probation_s, self._acquit)
+
+    def could_move(self) -> bool:
+        """Whether another replica could take it, from the one that it is on."""
+        own, failover = self._ticket.replica, self._failover
+        has_begun = failover is not None and failover.transcript.has_begun
+        return own is not None and any(
+            other is not own and (other.version == own.version or not has_begun)
+            for other in self._traffic.scheduler.able(replace(self._ticket, avoid=()), monotonic())
+        )
 
     def _acquit(self) -> None:
         self._traffic.scheduler.acquit(self._ticket)
@@ -310,11 +321,19 @@ class Request(Struct, eq=False):
 
     def tick(self, now: float) -> None:
         """At least once a second. A timer for each request would cost more than these visits."""
+        if self._ticket.owner is None:  # it ended during this sweep
+            return
         if self._deadline_s - now < self._traffic.horizon_s:
             self._arm_deadline(now)
         attempt, body, reply = self._attempt, self._body, self._reply
         if body is None:
             return
+        if (
+            self._ticket.is_suspect
+            and (crashes := self._tries.crashes)
+            and crashes.were_harmless(now)
+        ):
+            self._acquit()
         if body.stream or self._failover is not None:
             if attempt is not None and attempt.tokens > attempt.noted_tokens:
                 self._note_tokens(attempt, now)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
 from backstay.policy.failover import Failover
+from backstay.policy.replica import Replica
 from backstay.policy.ticket import Ticket
 from backstay.records.verdict import Verdict
 from backstay.wire.apis import Api
@@ -41,14 +42,22 @@ def plan(
         return False
     if verdict is Verdict.REJECTED and not failover.note_refusal():
         return False
+    if verdict is Verdict.FAILED and not attempt.tokens:
+        failover.note_refusal()  # a template that cannot continue may say so with a 500
+
+    def accepts(replica: Replica) -> bool:
+        other = traffic.fleet.links.get(replica)
+        can_go_on = not failover.needs_continuing_engine or (
+            other is not None and other.engine in CONTINUING_ENGINES
+        )
+        return can_go_on and replica.version == failover.version
+
+    ticket.accepts = accepts
     replicas = traffic.scheduler.catalog.serving.get((ticket.route[0], ticket.lane), [])
-    ticket.avoid += tuple(other for other in replicas if other.version != failover.version)
-    links = [traffic.fleet.links[other] for other in traffic.scheduler.able(ticket, now)]
-    others = [other for other in links if other is not link] or [link]
-    failover.choose(any(other.engine in CONTINUING_ENGINES for other in others))
-    if failover.needs_continuing_engine:
-        engines = {other: traffic.fleet.links[other].engine for other in replicas}
-        ticket.avoid += tuple(r for r in replicas if engines[r] in ("ollama", "openai"))
+    engines = {traffic.fleet.links[r].engine for r in replicas if r.version == failover.version}
+    failover.choose(not engines.isdisjoint(CONTINUING_ENGINES))
+    if failover.needs_continuing_engine and not traffic.scheduler.able(ticket, now):
+        failover.choose(engines.issubset(CONTINUING_ENGINES))  # another kind can replay it now
     return True
 
 
@@ -63,7 +72,9 @@ async def count_sent(
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_COUNT_TIMEOUT_S):
                 before = await traffic.sizer.count(ticket, api, body, model)
-                after = await traffic.sizer.count(ticket, api, failover.next_body(None), model)
+                after = await traffic.sizer.count(
+                    ticket, api, failover.next_body(failover.engine), model
+                )
             if before.exact and after.exact and after.tokens > before.tokens:
                 failover.sent_tokens = after.tokens - before.tokens
     except Exception as error:  # the stream can do without

@@ -34,9 +34,13 @@ class _Watch:
 class Stalls:
     def __init__(self, traffic: "Traffic") -> None:
         self._traffic = traffic
+        self._swept_s = monotonic()
         self._watches: WeakKeyDictionary[Link, _Watch] = WeakKeyDictionary()
 
     def sweep(self, now: float) -> None:
+        late_s, self._swept_s = now - self._swept_s, now
+        if late_s > self._traffic.horizon_s:
+            return  # the gateway itself was held up, and tokens may be waiting to be read
         for link in list(self._traffic.fleet.links.values()):
             if link.attempts or _SOURCE in link.replica.exclusions:
                 self._look_at(link, self._watches.setdefault(link, _Watch()), now)
@@ -45,9 +49,8 @@ class Stalls:
         """Streams that still flow stay: an engine that is stopping closes its port first."""
         link.answered_s.clear()
         link.replica.exclusions.pop(_SOURCE, None)
-        for attempt in list(link.attempts):
-            if attempt in link.attempts and not attempt.tokens and self._has_peer(link, attempt):
-                attempt.stop(Verdict.MOVED, f"it is down ({link.reason})")
+        unbegun = [attempt for attempt in link.attempts if not attempt.tokens]
+        self._move(link, unbegun, Verdict.MOVED, f"it is down ({link.reason})")
 
     def stop(self) -> None:
         for watch in self._watches.values():
@@ -60,6 +63,7 @@ class Stalls:
             watch.steps, watch.moved_s = link.load.steps, link.polled_s
         if _SOURCE in link.replica.exclusions:
             self._keep_probing(link, watch, timeout_s)
+            self._move(link, list(link.attempts), Verdict.STALLED, link.replica.exclusions[_SOURCE])
             return
         # A caller who reads slowly silences its own stream.
         waiting = [a for a in link.attempts if not a.is_paused and a.api.output_fields]
@@ -74,12 +78,11 @@ class Stalls:
         was_probing, watch.model = watch.probe is not None, waiting[0].model
         self._keep_probing(link, watch, timeout_s)
         has_stalled = was_probing and link.stall_rule.has_stalled(silence, timeout_s, now)
-        # With nowhere else to go, requests lose nothing by waiting for it.
-        if has_stalled and all(self._has_peer(link, attempt) for attempt in waiting):
+        if has_stalled and any(attempt.could_move for attempt in waiting):
             reason = f"it made no token for {now - since_s:.1f} s"
             log.warning("replica %r has stalled: %s", link.replica.name, reason)
             link.replica.exclusions[_SOURCE] = reason
-            self._traffic.move_off(link, reason, Verdict.STALLED)
+            self._move(link, list(link.attempts), Verdict.STALLED, reason)
 
     def _describe(
         self, link: Link, attempts: list[Attempt], since_s: float, timeout_s: float, now: float
@@ -99,12 +102,12 @@ class Stalls:
             ignores_polls=now - link.asked_s >= timeout_s / 2 or link.replica.state == "silent",
         )
 
-    def _has_peer(self, link: Link, attempt: Attempt) -> bool:
-        model = self._traffic.scheduler.catalog.models.get(attempt.model)
-        return model is not None and any(
-            other is not link.replica and other.state == "ready" and not other.exclusions
-            for other in model.replicas
-        )
+    @staticmethod
+    def _move(link: Link, attempts: list[Attempt], verdict: Verdict, reason: str) -> None:
+        """With nowhere else to go, a request loses nothing by waiting."""
+        for attempt in attempts:
+            if attempt in link.attempts and attempt.could_move:
+                attempt.stop(verdict, reason)
 
     def _keep_probing(self, link: Link, watch: _Watch, timeout_s: float) -> None:
         if watch.probe is None or watch.probe.done():
@@ -118,8 +121,8 @@ class Stalls:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout_s * 2):
                 reply = await link.pool.fetch(path.decode(), dumps(body))
-            # A refusal of the probe itself tells nothing, and so must not convict.
-            if reply.status < 500 or _SOURCE not in link.replica.exclusions:
+            # An engine that finds fault with the probe itself must not be convicted by it.
+            if reply.status < 500 and reply.status != 429:
                 watch.probe, watch.moved_s = None, monotonic()
                 if link.replica.exclusions.pop(_SOURCE, None):
                     log.info("replica %r makes tokens again", link.replica.name)

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from backstay.config.schema import Config
+from backstay.gateway.bugs import log_bug
 from backstay.gateway.fleet import Fleet, Link
 from backstay.gateway.identity import Identity
 from backstay.gateway.outbound import Outbound
@@ -55,7 +56,14 @@ class Traffic:
     def dispatch(self) -> None:
         now = monotonic()
         for ticket in self.scheduler.dispatch(now):
-            ticket.owner.attempt(now)
+            request = ticket.owner
+            try:
+                request.attempt(now)
+            except Exception as error:  # the tickets after it hold room too
+                log_bug(error)
+                request.refuse(
+                    Refusal("internal_error", "The gateway could not send this request.")
+                )
 
     def _polled(self, replica: Replica) -> None:
         self.sizes.note_memory(replica.capacity.memory_tokens)
@@ -64,7 +72,7 @@ class Traffic:
         self.dispatch()
 
     def sweep(self, now: float) -> None:
-        for request in self.live:
+        for request in list(self.live):
             request.tick(now)
         self.fleet.sweep(now)
         self.stalls.sweep(now)
@@ -83,11 +91,11 @@ class Traffic:
             for replica in self.scheduler.replicas
         )
 
-    def move_off(self, link: Link, reason: str, verdict: Verdict = Verdict.MOVED) -> None:
+    def move_off(self, link: Link, reason: str) -> None:
         """Take every request off a replica. Exclude it first, or they may come straight back."""
         for attempt in list(link.attempts):
             if attempt in link.attempts:
-                attempt.stop(verdict, reason)
+                attempt.stop(Verdict.MOVED, reason)
 
     def note_trouble(self, link: Link, verdict: Verdict, now: float) -> None:
         if verdict is Verdict.BUSY:

@@ -13,6 +13,7 @@ from backstay.records.request import AttemptRecord
 from backstay.records.verdict import FAILURES, Verdict
 
 _SOON_S = 5.0
+_GONE = (Verdict.BROKEN, Verdict.UNREACHABLE, Verdict.STALLED, Verdict.MOVED)
 
 
 class Tries(Struct, eq=False):
@@ -32,7 +33,7 @@ class Tries(Struct, eq=False):
         self.is_suspect = Crashes.suspects(attempt, is_stream, now)
         if self.is_suspect:
             self.crashes = self.crashes or Crashes()
-            self.crashes.note(attempt.link, now)
+            self.crashes.note(attempt, is_stream, now)
         # A long answer may outlive every replica that it has been on. But one that engines crash
         # soon after taking up may be the cause, and gets no more attempts than any other.
         if attempt.flowing and not (attempt.was_lost and now - attempt.began_s < _SOON_S):
@@ -52,6 +53,9 @@ class Tries(Struct, eq=False):
         """Whether the next attempt goes to another replica, or None if there is to be none."""
         ticket = self._ticket
         elsewhere = any(other is not replica for other in scheduler.able(ticket, now))
+        if not elsewhere and ticket.avoid and verdict in _GONE:
+            ticket.avoid = ()  # one that failed it once is better than one that is gone
+            elsewhere = any(other is not replica for other in scheduler.able(ticket, now))
         again = verdict is not Verdict.MISSING and not replica.breaker.is_probe(ticket)
         if not (elsewhere or again):
             return None

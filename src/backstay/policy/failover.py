@@ -20,6 +20,7 @@ class Failover:
         self.resumes = 0
         self.first_failure = ""  # which a later refusal must not hide
         self.version: str | None = None
+        self.engine: str | None = None  # that began the answer
         self.continues = False
         self.sent_tokens = 0  # at the last seam
         self._may_continue = True
@@ -29,7 +30,7 @@ class Failover:
         self.transcript.compact()
         if not self.first_failure:
             self.first_failure = f"replica {replica.name!r}: {reason.rstrip('.')}"
-            self.version = replica.version
+            self.version, self.engine = replica.version, engine
             self._may_continue = can_continue(self._api, self._body)
             if self._api is COMPLETIONS and "max_tokens" not in self._body.fields:
                 self._assume_max_tokens(_DEFAULT_COMPLETION_TOKENS.get(engine or ""))

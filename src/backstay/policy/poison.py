@@ -12,6 +12,8 @@ CRASHES = 2
 QUARANTINE_S = 600.0
 # A plain call shows no progress, so one that has run this long is taken to have made some.
 PROBATION_S = 0.5
+# A suspect with a long prefill, or silent reasoning, keeps the next one waiting no longer.
+STREAM_PROBATION_S = 3.0
 # A lost connection was a crash if polls find the replica down about then.
 CONFIRMED_WITHIN_S = 1.0
 _MOST_ENTRIES = 4096

@@ -42,6 +42,10 @@ def _takes(replica: Replica, ticket: Ticket) -> bool:
 def _serves(replica: Replica, state: str, ticket: Ticket, now: float) -> bool:
     if replica.state != state or replica.exclusions or replica in ticket.avoid:
         return False
+    if ticket.accepts is not None and not ticket.accepts(replica):
+        return False
+    if ticket.lane and ticket.slots > 1 and ticket.slots > replica.most_long_slots:
+        return False
     model, context = ticket.route
     if context and (replica.models[model].context_tokens or context) < context:
         return False

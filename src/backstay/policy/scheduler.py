@@ -84,7 +84,8 @@ class Scheduler:
     def acquit(self, ticket: Ticket) -> None:
         """A suspect has made progress, so its replica may take another."""
         if ticket.is_suspect and ticket.replica is not None:
-            ticket.is_suspect = ticket.replica.has_suspect = False
+            ticket.replica.has_suspect = False
+        ticket.is_suspect = False
 
     def grow(self, ticket: Ticket, tokens: int) -> None:
         """A running request has produced more output."""
@@ -146,9 +147,8 @@ class Scheduler:
 
     def _check_answers(self, ticket: Ticket, lane: Lane) -> None:
         candidates = self._candidates(ticket)
-        ticket.avoid = tuple(r for r in candidates if ticket.slots > r.most_long_slots)
-        if candidates and len(ticket.avoid) == len(candidates):
-            most = max(replica.most_long_slots for replica in candidates)
+        most = max((replica.most_long_slots for replica in candidates), default=ticket.slots)
+        if ticket.slots > most:
             message = f"The {lane.name!r} lane runs at most {most} answers for one request"
             raise invalid(f"{message}, and this asks for {ticket.slots}. Split it.", "n")
 

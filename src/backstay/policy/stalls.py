@@ -11,6 +11,7 @@ from collections import deque
 from msgspec import Struct
 
 _UNMEASURED_S_PER_TOKEN = 0.002
+_LEAST_S_PER_TOKEN = 0.001  # hits in the prefix cache make the measured pace look quick
 _PREFILL_MARGIN = 3
 # These load a model once. Others may unload it when idle, and take minutes to load it again.
 _ALWAYS_WARM = ("vllm", "sglang")
@@ -44,7 +45,7 @@ class StallRule:
         )
         pace = _UNMEASURED_S_PER_TOKEN
         if self._s_per_token:
-            pace = statistics.median(self._s_per_token) * _PREFILL_MARGIN
+            pace = max(statistics.median(self._s_per_token) * _PREFILL_MARGIN, _LEAST_S_PER_TOKEN)
         return would_show and now - silence.since_s >= timeout_s + silence.prompt_tokens * pace
 
 

@@ -1,5 +1,6 @@
 """One request as the queues and the scheduler see it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -21,7 +22,8 @@ class Ticket(Struct, eq=False):
     tokens: int = 0  # the prompt, plus the output so far
     queued_s: float = 0.0
     replica: Replica | None = None  # where it holds room
-    avoid: tuple[Replica, ...] = ()
+    avoid: tuple[Replica, ...] = ()  # those that it has failed on
+    accepts: Callable[[Replica], bool] | None = None  # for half an answer, those that can finish it
     passed: list[tuple[Any, int]] | None = None  # reservations, and the tokens it took from each
     unable_s: float | None = None  # since when no replica could have served it
     is_suspect: bool = False  # of crashing an engine, until it makes progress

@@ -112,6 +112,12 @@ class Answer(Struct, gc=False):
         """Some engines ignore `n`, so this is asked only of a stream that had no last event."""
         return len(self._finished) >= self._choices
 
+    @property
+    def lacks_only_its_end(self) -> bool:
+        """Every choice has finished normally, so nothing that follows can spoil the answer."""
+        is_whole = self.has_every_choice and self._unfinished <= self._finished
+        return is_whole and self._api.shape == "openai" and not self.was_aborted
+
     def read_event(self, event: bytes) -> Event:
         if self._api.shape == "openai":
             # Once for each token of every stream (benchmarks/cost, streamed events).

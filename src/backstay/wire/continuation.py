@@ -64,7 +64,7 @@ def continuation(
         fields["continue_final_message"] = Raw(b"true")
         fields["add_generation_prompt"] = Raw(b"false")
     for name in (*api.output_fields, "min_tokens"):
-        if isinstance(asked := option(body, name), int | float) and asked > 0:
+        if isinstance(asked := option(body, name), int | float) and 0 < asked < 2**62:
             fields[name] = Raw(b"%d" % max(name != "min_tokens", asked - tokens))
     return msgspec.structs.replace(body, source=fields)
 

@@ -40,6 +40,15 @@ def texts_of(output: dict[str, Any]) -> dict[Kind, str]:
     return {k: text for key, k in KINDS.items() if (text := output.get(key)) and type(text) is str}
 
 
+def has_more_than_text(choice: dict[str, Any]) -> bool:
+    """A tool call, a refusal, a sound, or whatever a later engine adds."""
+    delta = choice.get("delta")
+    return isinstance(delta, dict) and any(
+        value and key != "role" and not (key in KINDS and type(value) is str)
+        for key, value in delta.items()
+    )
+
+
 class Seam(Struct):
     identity: dict[str, Any]  # the first event's id and time
     reasoning_key: str = ""  # what the caller has seen reasoning called
@@ -55,6 +64,11 @@ class Seam(Struct):
     stopped: bool = False
     _withheld: str = ""
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether a replay has yet to say something that the caller has."""
+        return any(index not in self.finished for index, _ in self.repeated)
+
     def mend(self, chunk: dict[str, Any]) -> bool:
         """Change a chunk in place. False if nothing of it is left to send. Raises Mismatch."""
         chunk.update(self.identity)
@@ -65,14 +79,14 @@ class Seam(Struct):
         if not choices or not isinstance(choices, list):
             return bool(usage)
         chunk["choices"] = [c for c in choices if isinstance(c, dict) and self._mend_choice(c)]
-        return bool(chunk["choices"])
+        return bool(chunk["choices"] or usage)
 
     def _mend_choice(self, choice: dict[str, Any]) -> bool:
         index, output = index_of(choice), output_of(choice)
         if index in self.finished:
             return False
         output.pop("role", None)
-        ends = bool(choice.get("finish_reason") or output.get("tool_calls"))
+        ends = bool(choice.get("finish_reason")) or has_more_than_text(choice)
         texts = texts_of(output)
         for kind, text in texts.items():
             texts[kind] = self._skip_repeated((index, kind), self._join(kind, text))
@@ -83,7 +97,11 @@ class Seam(Struct):
         self._rewrite(output, texts, "content" if output is not choice else "text")
         if self.stopped:
             return False
-        return ends or any(texts.values())
+        return (
+            ends
+            or any(texts.values())
+            or bool(choice.get("logprobs") and not (texts or self.repeated))
+        )
 
     def _rewrite(self, output: dict[str, Any], texts: dict[Kind, str], content_key: str) -> None:
         if "content" in texts:
@@ -93,11 +111,10 @@ class Seam(Struct):
             output.update(dict.fromkeys(keys - {""}, texts["reasoning"]))
 
     def _join(self, kind: Kind, text: str) -> str:
-        if self.goes_on_with is not None and text.strip():
-            # A template that does not keep reasoning open, or opens it anew, shows it here.
-            if kind != self.goes_on_with:
-                raise Mismatch
+        if kind == self.goes_on_with:
             self.goes_on_with = None
+        elif self.goes_on_with is not None and not text.isspace():
+            raise Mismatch  # the template did not keep reasoning open, or opened it anew
         if not self.whitespace:
             return text
         pairs = zip(self.whitespace, text, strict=False)

@@ -11,13 +11,13 @@ from backstay.wire import sse
 from backstay.wire.answers import TOKEN, Event
 from backstay.wire.apis import CHAT, Api
 from backstay.wire.lenient import dumps, loads
-from backstay.wire.seam import KINDS, Kind, Place, Seam, index_of, output_of, texts_of
+from backstay.wire.seam import Kind, Place, Seam, has_more_than_text, index_of, output_of, texts_of
 
 Hold = Literal["nothing", "tool_calls", "unsafe"]
 
 _MOST_BLANKS = 32
 _MOST_PLACES = 4096
-_PLAIN_KEYS = frozenset((*KINDS, "role"))
+_EVENT_BYTES_PER_BYTE = 16  # an event is mostly frame
 _CALL_MARKS = (b'"tool_use"', b'"function_call"')
 
 
@@ -27,7 +27,7 @@ class Transcript:
         self._hold = hold
         self._most_bytes = most_bytes
         self._holds_all = self._holds_from_start = hold == "unsafe" and is_unsafe
-        self._held: list[tuple[bytes, dict[str, Any]]] = []
+        self._held: list[bytes] = []
         self._held_bytes = self._bytes = self._tokens = 0
         # Since the last `compact`, one string for each token. The relay appends to these two.
         self.content: list[str] = []
@@ -62,19 +62,25 @@ class Transcript:
             if not self.seam.mend(chunk):
                 return b""
             event = b"data: %b\n\n" % dumps(chunk)
-        self._held.append((event, chunk))
+        self._held.append(event)
         self._held_bytes += len(event)
-        if self._held_bytes > self._most_bytes:
+        if self._held_bytes > self._most_bytes * _EVENT_BYTES_PER_BYTE:
             self._hold, self._holds_all = "nothing", False
         elif self._should_hold(event, kind, chunk):
             return b""
-        return self.release()
+        if len(self._held) > 1:
+            return self.release()
+        self._held, self._held_bytes = [], 0
+        self._remember(chunk)
+        return event
 
-    def release(self) -> bytes:
+    def release(self, *, is_last: bool = False) -> bytes:
         held, self._held, self._held_bytes = self._held, [], 0
-        for _, chunk in held:
-            self._remember(chunk)
-        return b"".join(event for event, _ in held)
+        self.has_begun |= bool(held)
+        if not is_last:  # nothing can follow a whole answer, so it need not be read again
+            for event in held:
+                self._remember(_chunk(event) if self._api.shape == "openai" else {})
+        return b"".join(held)
 
     def drop_held(self) -> None:
         """Its attempt has failed, and the caller never saw it."""
@@ -126,7 +132,9 @@ class Transcript:
         texts = [item for output in outputs for item in texts_of(output).items()]
         if self._hold != "nothing" and not self.unsaveable:
             if self._api.shape == "openai":
-                self._holds_all |= any(output.get("tool_calls") for output in outputs)
+                self._holds_all |= any(
+                    o.get("tool_calls") or o.get("function_call") for o in outputs
+                )
                 self._holds_all |= self._hold == "unsafe" and "reasoning" in dict(texts)
             elif kind is not TOKEN:
                 self._holds_all |= any(mark in event for mark in _CALL_MARKS)
@@ -149,7 +157,7 @@ class Transcript:
                 self._recent.setdefault((index, kind), []).append(text)
                 if kind == "reasoning" and not self._reasoning_key:
                     self._reasoning_key = "reasoning" + "_content" * (not output.get("reasoning"))
-            if output is not choice and any(output[key] for key in output.keys() - _PLAIN_KEYS):
+            if has_more_than_text(choice):
                 self.unsaveable = "part of a tool call, or of something else but text, was sent"
             if choice.get("finish_reason"):
                 self._finished.add(index)
