@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from backstay.config.schema import Config
 from tests.support.gateway import CHAT, chat_body, code, until
 from tests.support.scripted import DONE, delta
 
@@ -219,3 +220,20 @@ async def test_no_tenant_and_no_stranger_can_use_up_the_memory_for_bodies(lab, e
     assert (await gateway.chat("x" * 50_000, headers={"x-api-key": "u"})).status_code == 200
     for _, writer in held:
         writer.close()
+
+
+async def test_each_request_on_a_connection_is_judged_by_its_own_key_and_the_current_config(
+    lab, engine
+):
+    gateway = await lab.gateway(engine, tenants={name: {"keys": [name]} for name in "tu"})
+    reader, writer = await gateway.connect()
+
+    async def status(key):
+        writer.write(WHOLE.replace(POST, POST + b"x-api-key: %b\r\n" % key))
+        return (await answer(reader))[0]
+
+    assert [await status(key) for key in (b"t", b"t", b"u", b"u")] == [200] * 4
+    assert [record.tenant for record in gateway.records] == list("ttuu")
+    revoked = Config(replicas=[{"name": "a", "url": engine.url}], tenants={"t": {"keys": ["t"]}})
+    await gateway.gateway.reconfigure(revoked)
+    assert await status(b"u") == 401

@@ -1,24 +1,32 @@
 """One HTTP request as it came from a caller, and the budget that all bodies share."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from msgspec import Struct
 
 from backstay.policy.tenant import Tenant
 from backstay.wire.apis import Api
 from backstay.wire.refusal import Refusal, invalid
 
+_NO_HEADERS: Mapping[bytes, bytes] = MappingProxyType({})
 _LARGE_BODY_BYTES = 2**20
 
 
 class Call(Struct, eq=False, gc=False):
     method: bytes = b""
     path: bytes = b""
-    headers: dict[bytes, bytes] = {}
+    headers: Mapping[bytes, bytes] = _NO_HEADERS  # shared with the connection's like calls
+    declared_length: bytes = b""
     body: bytes | bytearray = b""
     held_bytes: int = 0  # its share of the budget
     keep_alive: bool = False
     speaks_chunks: bool = True
     api: Api | None = None
     tenant: Tenant | None = None
+    user: str = ""  # as the headers claim
+    session: str = ""
+    passed_on: bytes = b""  # header lines for the engine
     refusal: Refusal | None = None  # met before the request was whole
     reply_headers: bytes = b""
 

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from backstay.config.schema import Limits
 from backstay.gateway.call import BodyBudget, Call
@@ -60,7 +60,7 @@ class Callers:
 class Caller(asyncio.Protocol):
     __slots__ = (
         *("_call", "_callers", "_closing", "_deadline_s", "_pending", "_reader", "_stuck"),
-        *("_transport", "_used", "listener", "paused"),
+        *("_transport", "_used", "_screened", "_screened_head", "listener", "paused"),
     )
     _transport: asyncio.Transport
 
@@ -74,6 +74,8 @@ class Caller(asyncio.Protocol):
         self._deadline_s = math.inf  # for an upload, an idle spell or a close
         self._stuck: tuple[int, float] | None = None  # unsent bytes, and since when
         self._closing = self._used = False
+        self._screened_head: tuple[object, ...] = ()
+        self._screened: tuple[Any, ...] = ()
         self.listener: Listener | None = None
         self.paused = False
 
@@ -104,12 +106,35 @@ class Caller(asyncio.Protocol):
             self._serve_next()
 
     def _on_head(self, call: Call) -> None:
-        headers = call.headers
-        self._callers.service.screen(call)
+        headers, service = call.headers, self._callers.service
+        # The same head gets the same answer from the same service, which a reload replaces.
+        head = service, call.method, call.path, headers
+        if head == self._screened_head:
+            (
+                call.path,
+                call.api,
+                call.tenant,
+                call.reply_headers,
+                call.user,
+                call.session,
+                call.passed_on,
+            ) = self._screened
+        else:
+            service.screen(call)
+            self._screened_head = head
+            self._screened = (
+                call.path,
+                call.api,
+                call.tenant,
+                call.reply_headers,
+                call.user,
+                call.session,
+                call.passed_on,
+            )
         if len(self._pending) >= MAX_PIPELINED:
             raise invalid(f"More than {MAX_PIPELINED} requests were sent ahead of their answers.")
         # The parser has checked that it is digits, but thousands of zeros would trouble int().
-        if float(headers.get(b"content-length", 0)) > self._callers.limits.max_body_size:
+        if float(call.declared_length or 0) > self._callers.limits.max_body_size:
             raise body_too_large(self._callers.limits.max_body_size)
         if b"expect" in headers and call.speaks_chunks and not (self._call or self._pending):
             self._transport.write(http.CONTINUE)

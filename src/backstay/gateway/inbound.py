@@ -15,7 +15,7 @@ class CallReader:
 
     __slots__ = (
         *("_budget", "_headers", "max_body_bytes", "_on_call", "_on_head", "_parser"),
-        *("_unexplained_bytes", "_upgrading", "call", "on_header"),
+        *("_unexplained_bytes", "_upgrading", "_last_headers", "_last_raw", "call", "on_header"),
     )
 
     def __init__(
@@ -35,6 +35,8 @@ class CallReader:
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._unexplained_bytes = 0  # read since the last head or piece of body
         self._upgrading = False
+        self._last_raw: dict[bytes, bytes] = {}
+        self._last_headers: dict[bytes, bytes] = {}
         self.call: Call | None = None  # the one that is part read
 
     def feed(self, data: bytes | memoryview) -> None:
@@ -81,8 +83,8 @@ class CallReader:
         if call.method == b"CONNECT":
             self.refuse(invalid("CONNECT is not supported."))
             return
-        call.headers.pop(b"upgrade", None)
-        lines = b"".join(b"%b: %b\r\n" % line for line in call.headers.items())
+        headers = dict(call.headers) | {b"upgrade": b"", b"content-length": call.declared_length}
+        lines = b"".join(b"%b: %b\r\n" % line for line in headers.items() if line[1])
         self._parser = httptools.HttpRequestParser(self)
         self.feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (call.method, call.path, lines, rest))
 
@@ -100,9 +102,15 @@ class CallReader:
         call, parser, raw = self.call, self._parser, self._headers
         assert call is not None and parser is not None
         self._unexplained_bytes = 0
-        call.headers = dict(zip(map(bytes.lower, raw), map(bytes.rstrip, raw.values())))  # noqa: B905
         call.method = parser.get_method()
         self._upgrading = parser.should_upgrade()
+        length = raw.pop(b"Content-Length", None) or raw.pop(b"content-length", None)
+        # A client sends the same headers with each request, but for the length (benchmarks/cost).
+        if raw != self._last_raw:
+            self._last_raw = raw.copy()
+            self._last_headers = {name.lower(): value.rstrip() for name, value in raw.items()}
+        call.headers = self._last_headers
+        call.declared_length = length or call.headers.get(b"content-length", b"")
         if not self._upgrading:
             call.speaks_chunks = parser.get_http_version() == "1.1"
             call.keep_alive = call.speaks_chunks and parser.should_keep_alive()

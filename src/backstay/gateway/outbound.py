@@ -15,21 +15,20 @@ _PASSED_ON = frozenset(
 )
 
 
+def passed_on(call: Call) -> bytes:
+    return b"".join(b"%b: %b\r\n" % line for line in call.headers.items() if line[0] in _PASSED_ON)
+
+
 class Outbound:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
-    def build(self, call: Call, body: Body, model: str) -> tuple[bytes, bytes]:
-        """The extra header lines, and the JSON."""
-        headers = b""
-        if not _PASSED_ON.isdisjoint(call.headers):
-            passed = (line for line in call.headers.items() if line[0] in _PASSED_ON)
-            headers = b"".join(b"%b: %b\r\n" % line for line in passed)
+    def build(self, call: Call, body: Body, model: str) -> bytes:
         assert call.tenant is not None
         # Written out again, a body has one `model`, whichever of two an engine would have read.
         if body.model == model and isinstance(body.source, bytes) and call.tenant.models is None:
-            return headers, body.source
-        return headers, encode(self._rewrite(body.fields, model, call.tenant))
+            return body.source
+        return encode(self._rewrite(body.fields, model, call.tenant))
 
     def _rewrite(self, fields: dict[str, Raw], model: str, tenant: Tenant) -> dict[str, Raw]:
         fields = fields | {"model": Raw(encode(model))}

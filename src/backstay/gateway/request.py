@@ -186,8 +186,11 @@ class Request(Struct, eq=False):
             body = failover.next_body(link.engine)
             failover.resumes += 1
             self._reply.comment(b"resumed, " + link.header.rstrip(), now)
-        headers, payload = traffic.outbound.build(self._call, body, self._model)
-        head, answer = link.pool.head(api.path, payload, headers), Answer(api, ticket.slots)
+        payload = traffic.outbound.build(self._call, body, self._model)
+        head, answer = (
+            link.pool.head(api.path, payload, self._call.passed_on),
+            Answer(api, ticket.slots),
+        )
         attempt = Attempt(self, api, link, answer, head, payload, self._model, ticket.tokens, now)
         self._attempt = attempt
         link.attempts.add(attempt)

@@ -9,6 +9,7 @@ from backstay.gateway.browsers import Browsers
 from backstay.gateway.call import Call
 from backstay.gateway.caller import Caller
 from backstay.gateway.endings import outcome
+from backstay.gateway.outbound import passed_on
 from backstay.gateway.reply import Reply
 from backstay.gateway.request import Request
 from backstay.gateway.traffic import Traffic, model_not_found
@@ -38,6 +39,8 @@ class Routes:
             if call.method == b"OPTIONS" or path in _PROBES:
                 return
         call.tenant = self._traffic.identity.tenant(call)
+        call.user, call.session = self._traffic.identity.claims(call)
+        call.passed_on = passed_on(call)
         if call.headers.get(b"content-encoding", b"identity") != b"identity":
             raise Refusal("unsupported_encoding", "Send the body uncompressed.")
 
@@ -59,10 +62,11 @@ class Routes:
         elif call.method == b"OPTIONS":
             caller.reply(200, self._browsers.preflight_headers(call), b"")
         elif call.api is not None and (tenant := call.tenant) is not None:
-            user, session = self._traffic.identity.claims(call)
-            ticket = Ticket((tenant.name, user), tenant.priority)
+            ticket = Ticket((tenant.name, call.user), tenant.priority)
             reply, tries = Reply(caller, call.api, ticket.observed), Tries(ticket)
-            Request(self._traffic, reply, call, call.api, tenant, ticket, tries, session).start()
+            Request(
+                self._traffic, reply, call, call.api, tenant, ticket, tries, call.session
+            ).start()
         elif call.path == b"/healthz":
             caller.reply(200, http.JSON, b'{"status":"alive"}')
         elif call.path == b"/readyz" and self._traffic.can_serve(monotonic()):

@@ -44,7 +44,7 @@ class Breaker:
 
     def succeed(self, request: object) -> None:
         # A request from before the breaker opened says nothing about the replica now.
-        if self._opened_s is None or self._probe is request or self._scope:
+        if self._failures and (self._opened_s is None or self._probe is request or self._scope):
             self.reset()
 
     def reset(self) -> None:
