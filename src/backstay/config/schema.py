@@ -117,6 +117,13 @@ class Replica(Section):
         return self.name or parts.netloc + parts.path
 
 
+class Fallback(Section):
+    model: Name | None = None
+    """Another model to answer when no replica of this one can."""
+    message: str | None = Field(default=None, min_length=1, max_length=4096)
+    """A fixed answer for when no model can."""
+
+
 class Model(Section):
     aliases: list[Name] = []
     """Other names that callers may ask for."""
@@ -124,6 +131,7 @@ class Model(Section):
     """A folder or Hugging Face name with `tokenizer.json`. If absent the engine counts."""
     image_tokens: Count = 1024
     """What one picture, sound or file in a prompt counts as."""
+    fallback: Fallback | None = None
 
 
 class Rate(Section):
@@ -218,6 +226,28 @@ class Failover(Section):
     """The text kept or held back for one stream. Past it, the stream flows on unprotected."""
 
 
+class Ejection(Section):
+    enabled: bool = True
+    """Take out a replica that is much slower than its peers."""
+    factor: float = Field(default=3, ge=1.5, le=1000)
+    """How many times slower than its peers, at like load, is too slow."""
+    wait: Seconds = 10
+    """How long it stays out before it is probed. Each relapse doubles this."""
+    slow_start: Seconds = 10
+    """How long it takes to get its full share back."""
+
+
+class Hedging(Section):
+    enabled: bool = True
+    """Also send a request to a second replica when its first token is late."""
+    percentile: float = Field(default=98, ge=50, lt=100)
+    """Late is past this percentile of prompts of its size."""
+    median_factor: float = Field(default=2, ge=1, le=1000)
+    """Late is also past this many times their median."""
+    budget: float = Field(default=0.05, ge=0, le=1)
+    """Hedges allowed for each request."""
+
+
 class Breaker(Section):
     threshold: Count = 5
     """Consecutive failed requests that open a replica's breaker."""
@@ -258,5 +288,7 @@ class Config(Section):
     lanes: list[Lane] = []
     retry: Retry = Retry()
     failover: Failover = Failover()
+    ejection: Ejection = Ejection()
+    hedging: Hedging = Hedging()
     breaker: Breaker = Breaker()
     canary: Canary = Canary()

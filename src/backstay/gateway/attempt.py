@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable
-from time import monotonic
 from typing import Protocol
 
 from msgspec import Struct
@@ -51,13 +50,15 @@ class Owner(Protocol):
 
     def could_move(self) -> bool: ...
 
+    def note_first_token(self, attempt: "Attempt") -> None: ...
+
     def relay(self, attempt: "Attempt", data: bytes) -> None: ...
 
     def conclude(self, attempt: "Attempt", verdict: Verdict) -> None: ...
 
 
 class Attempt(Struct, eq=False):
-    _owner: Owner
+    owner: Owner
     api: Api
     link: Link
     answer: Answer
@@ -80,7 +81,8 @@ class Attempt(Struct, eq=False):
     _connection: Connection | None = None
     _connecting: asyncio.Task[None] | None = None
     _events: EventSplitter | None = None
-    _transcript: Transcript | None = None
+    transcript: Transcript | None = None
+    _tap: Callable[["Attempt", bytes], None] | None = None
 
     @property
     def is_stream(self) -> bool:
@@ -88,7 +90,7 @@ class Attempt(Struct, eq=False):
 
     @property
     def could_move(self) -> bool:
-        return self._owner.could_move()
+        return self.owner.could_move()
 
     def start(self, now: float) -> None:
         connection = self._connection = self.link.pool.take(now)
@@ -102,6 +104,12 @@ class Attempt(Struct, eq=False):
         if self._connection is not None:
             self._connection.pause(paused)
 
+    def tap(self, look: Callable[["Attempt", bytes], None]) -> None:
+        """Show `look` the next event that carries output. The others cost nothing more."""
+        self._tap = look
+        if self._connection is not None:
+            self._connection.suspend_shortcut()
+
     def stop(self, verdict: Verdict, reason: str = "") -> None:
         """End here. Unless the answer is whole, closing the connection stops the engine."""
         if verdict in _MOVES and self._events is not None and self.answer.lacks_only_its_end:
@@ -113,7 +121,7 @@ class Attempt(Struct, eq=False):
             self._connection.close()
         self._connecting = self._connection = None
         self.reason = reason
-        self._owner.conclude(self, verdict)
+        self.owner.conclude(self, verdict)
 
     async def _connect(self) -> None:
         try:
@@ -141,7 +149,7 @@ class Attempt(Struct, eq=False):
         self._on_events(events, complete)
 
     def _on_events(self, events: list[bytes], complete: bool) -> None:
-        transcript, data, last = self._transcript, b"", b""
+        transcript, data, last = self.transcript, b"", b""
         assert transcript is not None and self._events is not None
         seam = transcript.seam
         try:
@@ -151,29 +159,32 @@ class Attempt(Struct, eq=False):
                     complete, last = True, event if kind is Event.END else b""
                     break
                 if kind is TOKEN:
-                    self._note_token()
+                    self._note_token(event)
                 data += transcript.take(event, kind)
                 if seam is not None and seam.stopped:
                     self.stop(_OK)
                     return
         except Mismatch:
             if data:
-                self._owner.relay(self, data)
+                self.owner.relay(self, data)
             self.stop(Verdict.REJECTED, "made again, the answer came out differently")
             return
         if complete:
             self._end_stream(data, last)
             return
         if data:
-            self._owner.relay(self, data)
+            self.owner.relay(self, data)
         if self._connection is not None:
             is_open = self.write_chunk and transcript.is_open and self._events.is_between_events
             self._connection.shortcut = self._pass_token if is_open else None
 
-    def _note_token(self) -> None:
+    def _note_token(self, event: bytes) -> None:
         if not self.tokens:
-            self.link.stall_rule.note_first_token(self.prompt_tokens, monotonic() - self.began_s)
+            self.owner.note_first_token(self)
         self.tokens += 1
+        if (look := self._tap) is not None:
+            self._tap = None
+            look(self, event)
 
     def _pass_token(self, chunk: bytes) -> bool:
         """Hand on a chunk that is one ordinary token, unframed and unsplit (benchmarks/cost)."""
@@ -184,7 +195,7 @@ class Attempt(Struct, eq=False):
             choice = decode_token(event).choices[0]
         except (ValueError, RecursionError):
             return False
-        delta, transcript = choice.delta, self._transcript
+        delta, transcript = choice.delta, self.transcript
         assert transcript is not None
         text, thought = delta.content or choice.text, delta.reasoning or delta.reasoning_content
         if text and not (thought or text.isspace()):
@@ -215,7 +226,7 @@ class Attempt(Struct, eq=False):
         kind = connection.header(b"content-type") or b"application/json"
         if self.status == 200 and kind.startswith(b"text/event-stream"):
             self._events, self.headers = EventSplitter(), http.EVENT_STREAM
-            self._transcript = self._owner.transcript()
+            self.transcript = self.owner.transcript()
             return
         self.headers = b"content-type: %b\r\n" % kind
         if self.status == 429:
@@ -247,21 +258,21 @@ class Attempt(Struct, eq=False):
             self._fail()
         elif is_large:
             self.held = b""
-            self._owner.relay(self, held)
+            self.owner.relay(self, held)
 
     def _end_stream(self, data: bytes, last_event: bytes) -> None:
-        assert self._transcript is not None
-        answer, seam = self.answer, self._transcript.seam
+        assert self.transcript is not None
+        answer, seam = self.answer, self.transcript.seam
         is_whole = answer.lacks_only_its_end or (
             answer.finished and (last_event or answer.has_every_choice)
         )
         if is_whole and not (seam and seam.is_behind):
             last_event = last_event or (DONE if self.api.shape == "openai" else b"")
-            self.held = data + self._transcript.release(is_last=True) + last_event
+            self.held = data + self.transcript.release(is_last=True) + last_event
             self._finish(_OK)
             return
         if data:  # the transcript counts it as sent
-            self._owner.relay(self, data)
+            self.owner.relay(self, data)
         self._fail()
 
     def _fail(self) -> None:
@@ -285,4 +296,4 @@ class Attempt(Struct, eq=False):
         self._connection.release()
         self._connection = None
         self.reason = reason
-        self._owner.conclude(self, verdict)
+        self.owner.conclude(self, verdict)

@@ -54,7 +54,6 @@ class Request(Struct, eq=False):
     _tenant: Tenant
     _ticket: Ticket
     _tries: Tries
-    _session: str
     _id: str = field(default_factory=new_request_id)
     _arrived_s: float = field(default_factory=monotonic)
     _deadline_s: float = math.inf
@@ -104,7 +103,7 @@ class Request(Struct, eq=False):
         traffic, api, ticket = self._traffic, self._api, self._ticket
         try:
             if not api.counts_only:  # one who will be refused anyway should cost no work
-                self._tenant.check(ticket.caller[1], self._session, 0, [], monotonic())
+                self._tenant.check(ticket.caller[1], self._ticket.session, 0, [], monotonic())
             body = self._body = self._body or await traffic.sizer.read(ticket, api, self._call.body)
             model = await traffic.wait_for_model(self._tenant, body.model, ticket.observed)
             size = None if api.counts_only else traffic.sizes.rough(body, model)
@@ -135,7 +134,7 @@ class Request(Struct, eq=False):
             self._check_quarantine(now)
         traffic.sizes.place(ticket, body, model, size)
         lane = self._lane = traffic.scheduler.lanes[ticket.lane]
-        tenant.admit(ticket.caller[1], self._session, size.tokens, ticket.observed, now)
+        tenant.admit(ticket.caller[1], self._ticket.session, size.tokens, ticket.observed, now)
         self._admitted = True
         if self._api.output_fields:
             ticket.slots = body.prompts * body.choices
@@ -220,6 +219,8 @@ class Request(Struct, eq=False):
         self._tries.records.append(AttemptRecord(link.replica.name, verdict))
         if verdict is _OK:
             link.heard_s = link.answered_s[self._model] = now
+            if link.tap is not None:
+                link.tap(attempt)
             self._tries.failure = None
             link.replica.breaker.succeed(self._ticket)
             if self._failover is not None or self._reply.has_begun:
@@ -306,6 +307,10 @@ class Request(Struct, eq=False):
         if self._attempt is not None and self._body is not None:
             self._attempt.has_tools = self._body.has_tools
         return self._failover.transcript
+
+    def note_first_token(self, attempt: Attempt) -> None:
+        waited_s = monotonic() - attempt.began_s
+        attempt.link.stall_rule.note_first_token(attempt.prompt_tokens, waited_s)
 
     def relay(self, attempt: Attempt, data: bytes) -> None:
         self._reply.relay(attempt, data)
@@ -448,7 +453,7 @@ class Request(Struct, eq=False):
         tenant, user, observed = self._tenant, self._ticket.caller[1], self._ticket.observed
         tenant.spend_tokens(used_tokens - self._input_tokens, observed, now)
         if status != 200 and not used_tokens:
-            tenant.refund_turn(user, self._session)
+            tenant.refund_turn(user, self._ticket.session)
             if status in (429, 503) or (not self._tries.records and status == 400):
                 tenant.refund_rate(user, observed, now)
 

@@ -62,11 +62,9 @@ class Routes:
         elif call.method == b"OPTIONS":
             caller.reply(200, self._browsers.preflight_headers(call), b"")
         elif call.api is not None and (tenant := call.tenant) is not None:
-            ticket = Ticket((tenant.name, call.user), tenant.priority)
+            ticket = Ticket((tenant.name, call.user), tenant.priority, call.session)
             reply, tries = Reply(caller, call.api, ticket.observed), Tries(ticket)
-            Request(
-                self._traffic, reply, call, call.api, tenant, ticket, tries, call.session
-            ).start()
+            Request(self._traffic, reply, call, call.api, tenant, ticket, tries).start()
         elif call.path == b"/healthz":
             caller.reply(200, http.JSON, b'{"status":"alive"}')
         elif call.path == b"/readyz" and self._traffic.can_serve(monotonic()):

@@ -22,7 +22,7 @@ class Turns:
     @asynccontextmanager
     async def take(self, request: Ticket, cost: int) -> AsyncIterator[None]:
         granted = asyncio.Event()
-        ticket = Ticket(request.caller, request.priority, granted, tokens=cost)
+        ticket = Ticket(request.caller, request.priority, owner=granted, tokens=cost)
         self._queue.push(ticket, monotonic())
         try:
             self._grant()

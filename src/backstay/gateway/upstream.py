@@ -82,6 +82,10 @@ class Connection(asyncio.Protocol):
         if not self._transport.is_closing():
             (self._transport.pause_reading if paused else self._transport.resume_reading)()
 
+    def suspend_shortcut(self) -> None:
+        """The next read goes through the parser."""
+        self._shortcut = None
+
     def release(self) -> None:
         """Done with the answer. Its last bytes may still be on their way."""
         self.receiver = self.shortcut = self._shortcut = None

@@ -74,6 +74,11 @@ class Scheduler:
         self._count_waiting(lane, 1)
         return shed
 
+    def start_spare(self, ticket: Ticket, now: float) -> bool:
+        """Start a ticket only on room that nobody is waiting for."""
+        lane = self.lanes[ticket.lane]
+        return not self.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now)
+
     def resubmit(self, ticket: Ticket, now: float) -> None:
         """Put a released ticket at the head of its lane, for another attempt."""
         lane = self.lanes[ticket.lane]

@@ -14,6 +14,7 @@ PRIORITIES = {"high": 0, "normal": 1, "low": 2}
 class Ticket(Struct, eq=False):
     caller: Caller
     priority: int
+    session: str = ""
     owner: Any = None  # whatever the scheduler's user needs to carry on with it
     observed: list[str] = []
     lane: int = 0
