@@ -57,3 +57,12 @@ def test_a_caller_who_hangs_up_frees_the_engine():
         assert (sim.stats().cancelled, gateway.records[0].outcome) == (1, "cancelled")
 
     run(scenario)
+
+
+def test_deadlines_and_records_keep_the_virtual_time():
+    async def scenario(lab):
+        gateway = await lab.gateway(await lab.sim(token_gap_s=2), limits={"request_timeout": 30})
+        reply = await gateway.chat(stream=True)
+        return reply.duration_s, gateway.records[0].duration_s, gateway.records[0].first_token_s
+
+    assert run(scenario) == pytest.approx((30, 30, 2), abs=0.1)

@@ -96,6 +96,14 @@ class VirtualSim(SimServer):
         while self.process.undelivered:
             self.process.undelivered.pop(0)()
 
+    def requests(self):
+        """Each request that it has read and not answered, unless the sender has hung up."""
+        return [
+            (connection, connection._current)
+            for connection in self._connections
+            if connection._current is not None and not connection._transport.peer.is_closing()
+        ]
+
     def _bind(self):
         return self._loop.network.bind(self.port)
 
@@ -146,6 +154,7 @@ class VirtualLab(logging.Handler):
         self.loop, self.network = loop, loop.network
         self.sims, self.gateways = [], []
         self.logs = []  # (time, level, message)
+        self.errors = []
 
     def now(self):
         return self.loop.time() - START_S
@@ -164,9 +173,8 @@ class VirtualLab(logging.Handler):
 
     def emit(self, record):
         self.logs.append((self.now(), record.levelname, self.format(record)))
-
-    def errors(self):
-        return [message for _, level, message in self.logs if level in ("ERROR", "CRITICAL")]
+        if record.levelno >= logging.ERROR:
+            self.errors.append(self.logs[-1][2])
 
     async def _play(self, scenario):
         try:
@@ -199,7 +207,7 @@ def run(scenario, seed=0):
         finally:
             root.removeHandler(lab)
             loop.close()
-    assert not lab.errors(), "\n".join(["an ERROR was logged:", *lab.errors()])
+    assert not lab.errors, "\n".join(["an ERROR was logged:", *lab.errors])
     return result
 
 

@@ -80,6 +80,10 @@ class End(asyncio.Transport):
         self._is_closing = self._is_lost = self._resets = False
         network.open[self] = None
 
+    @property
+    def unread_bytes(self):
+        return len(self._inbox)
+
     def get_extra_info(self, name, default=None):
         return {"peername": (HOST, 1), "socket": self}.get(name, default)
 

@@ -4,21 +4,22 @@ The modules are scanned, so that a new one is covered without a word here.
 """
 
 import contextlib
-import enum
 import importlib
 import pkgutil
 import random
 import secrets
 import time
 from functools import cache
-from types import FunctionType
 
+import msgspec
 import pytest
 
 from backstay.gateway.worker import Worker
 
 UNIX_OFFSET_S = 1_800_000_000
 _CLOCKS = ("monotonic", "perf_counter", "time")
+_SOUGHT = {id(thing) for thing in (time, random, secrets, random.Random)}
+_SOUGHT |= {id(getattr(time, clock)) for clock in _CLOCKS}
 _PACKAGES = ("gateway", "policy", "sim", "engines", "wire", "records")
 # Only these keep objects in sets, and they make none on import.
 _HASHED = ("backstay.gateway.", "backstay.policy.", "backstay.sim.connection")
@@ -29,29 +30,48 @@ class _Module:
         self.__dict__.update(vars(real), **changes)
 
 
+def _timed_fields(thing):
+    """A struct's fields that read a clock by default."""
+    if not (isinstance(thing, type) and issubclass(thing, msgspec.Struct)):
+        return {}
+    defaults = zip(thing.__struct_fields__[::-1], thing.__struct_defaults__[::-1], strict=False)
+    factories = {name: getattr(default, "factory", None) for name, default in defaults}
+    return {name: factory for name, factory in factories.items() if id(factory) in _SOUGHT}
+
+
+def _is_hashed_by_address(kind):
+    if issubclass(kind, msgspec.Struct):
+        return not kind.__struct_config__.eq
+    return kind.__hash__ is object.__hash__
+
+
 @cache
 def _scan():
     """Each name that holds a clock or entropy, each cell that does, and each id-hashed class."""
-    sought = {id(thing) for thing in (time, random, secrets, random.Random)}
-    sought |= {id(getattr(time, clock)) for clock in _CLOCKS}
     names, cells, classes = [], [], []
     for package in _PACKAGES:
         path = importlib.import_module(f"backstay.{package}").__path__
         for found in pkgutil.walk_packages(path, f"backstay.{package}."):
             module = importlib.import_module(found.name)
             for name, value in vars(module).items():
-                if id(value) in sought:
+                if id(value) in _SOUGHT or _timed_fields(value):
                     names.append((module, name))
-                elif isinstance(value, type) and value.__module__ == found.name:
+                if isinstance(value, type) and value.__module__ == found.name:
                     # A dataclass keeps its default factories in the closure of `__init__`.
-                    if isinstance(init := vars(value).get("__init__"), FunctionType):
-                        cells += [
-                            c for c in init.__closure__ or () if id(c.cell_contents) in sought
-                        ]
-                    by_id = value.__hash__ is object.__hash__ and not issubclass(value, enum.Enum)
-                    if by_id and found.name.startswith(_HASHED):
+                    closure = getattr(vars(value).get("__init__"), "__closure__", None) or ()
+                    cells += [cell for cell in closure if id(cell.cell_contents) in _SOUGHT]
+                    if found.name.startswith(_HASHED) and _is_hashed_by_address(value):
                         classes.append(value)
     return names, cells, classes
+
+
+def _with_fake_clocks(struct, fakes):
+    """A struct's defaults cannot be changed, so a subclass takes its place."""
+    fields = [
+        (name, float, msgspec.field(default_factory=fakes[clock]))
+        for name, clock in _timed_fields(struct).items()
+    ]
+    return msgspec.defstruct(struct.__name__, fields, bases=(struct,))
 
 
 def _generator(seed=None):
@@ -92,7 +112,9 @@ def patched(now):
     names, cells, classes = _scan()
     with pytest.MonkeyPatch.context() as patch:
         for module, name in names:
-            patch.setattr(module, name, fakes[getattr(module, name)])
+            if (real := getattr(module, name)) not in fakes:
+                fakes[real] = _with_fake_clocks(real, fakes)
+            patch.setattr(module, name, fakes[real])
         for cell in cells:
             patch.setattr(cell, "cell_contents", fakes[cell.cell_contents])
         for hashed in classes:
