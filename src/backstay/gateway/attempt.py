@@ -46,7 +46,7 @@ def _verdict_for(status: int, message: str | None) -> Verdict:
 
 
 class Owner(Protocol):
-    def transcript(self) -> Transcript: ...
+    def transcript(self, attempt: "Attempt") -> Transcript: ...
 
     def could_move(self) -> bool: ...
 
@@ -75,6 +75,8 @@ class Attempt(Struct, eq=False):
     write_chunk: Callable[[bytes], None] | None = None  # straight to the caller
     tokens: int = 0  # events that carried output
     noted_tokens: int = 0
+    first_token_s: float = 0.0
+    ended_s: float = 0.0  # of a normal finish
     reason: str = ""  # for a verdict other than OK
     is_paused: bool = False
     was_lost: bool = False  # its connection was, as in a crash
@@ -226,7 +228,7 @@ class Attempt(Struct, eq=False):
         kind = connection.header(b"content-type") or b"application/json"
         if self.status == 200 and kind.startswith(b"text/event-stream"):
             self._events, self.headers = EventSplitter(), http.EVENT_STREAM
-            self.transcript = self.owner.transcript()
+            self.transcript = self.owner.transcript(self)
             return
         self.headers = b"content-type: %b\r\n" % kind
         if self.status == 429:

@@ -53,6 +53,7 @@ class Link:
         self.heard_s = -math.inf  # when it last sent any request anything
         self.described_s = -math.inf
         self.attempts: set[Attempt] = set()  # running on it
+        self.finished: Attempt | None = None  # the last that did normally, until the next sweep
         self.answered_s: dict[str, float] = {}  # when it last made tokens, by model
         self.asked_s = math.inf  # when the poll under way began
         self.polled_s = self.down_s = self.lost_s = -math.inf

@@ -58,6 +58,7 @@ class Gateway:
             ssl_handshake_timeout=self._config.limits.upload_timeout if tls else None,
         )
         self._traffic.sizer.start()
+        self._traffic.hedges.start()
         self._sweeping = asyncio.create_task(self._sweep())
 
     def status(self) -> GatewayStatus:
@@ -120,6 +121,8 @@ class Gateway:
         if self._sweeping is not None:
             self._sweeping.cancel()
         traffic.stalls.stop()
+        traffic.ejections.stop()
+        traffic.hedges.stop()
         await self.canaries.stop()
         await traffic.sizer.stop()
         await traffic.fleet.stop()

@@ -10,10 +10,9 @@ from weakref import WeakKeyDictionary
 
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.fleet import Link
+from backstay.gateway.probe import probe
 from backstay.policy.stalls import Silence, is_warm
 from backstay.records.verdict import Verdict
-from backstay.wire.apis import CHAT, COMPLETIONS
-from backstay.wire.lenient import dumps
 
 if TYPE_CHECKING:
     from backstay.gateway.traffic import Traffic
@@ -115,12 +114,9 @@ class Stalls:
 
     async def _probe(self, link: Link, watch: _Watch, timeout_s: float) -> None:
         """A task that ends and is still `watch.probe` went unanswered."""
-        path, body = COMPLETIONS.path, {"model": watch.model, "max_tokens": 1, "prompt": "Hi"}
-        if link.engine in ("openai", "ollama"):
-            path, body["messages"] = CHAT.path, [{"role": "user", "content": body.pop("prompt")}]
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout_s * 2):
-                reply = await link.pool.fetch(path.decode(), dumps(body))
+                reply = await probe(link, watch.model, 1)
             # An engine that finds fault with the probe itself must not be convicted by it.
             if reply.status < 500 and reply.status != 429:
                 watch.probe, watch.moved_s = None, monotonic()

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from backstay.config.schema import Config
 from backstay.gateway.bugs import log_bug
+from backstay.gateway.ejections import Ejections
 from backstay.gateway.fleet import Fleet, Link
+from backstay.gateway.hedges import Hedges
 from backstay.gateway.identity import Identity
 from backstay.gateway.outbound import Outbound
 from backstay.gateway.sizer import Sizer
@@ -47,10 +49,13 @@ class Traffic:
         self.retries = RetryPolicy(config.retry, now)
         self.quarantine = Quarantine()
         self.stalls = Stalls(self)
+        self.ejections = Ejections(self)
+        self.hedges = Hedges(self)
         self.outbound = Outbound(secret)
         self.timeout = Limit("request_timeout", limits.request_timeout, limits.observe)
         self.horizon_s = 2 * sweep_s  # a deadline this near gets a timer of its own
         self.live: set[Request] = set()
+        self.requests = 0  # ever queued, which fund retries and hedges
         self.stopping = False
 
     def dispatch(self) -> None:
@@ -76,6 +81,7 @@ class Traffic:
             request.tick(now)
         self.fleet.sweep(now)
         self.stalls.sweep(now)
+        self.ejections.sweep(now)
         self.quarantine.sweep(now)
         if self.scheduler.waiting:
             for ticket in self.scheduler.stranded(now):

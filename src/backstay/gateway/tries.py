@@ -1,6 +1,7 @@
 """One request's attempts so far: who is to blame, and where the next may go."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.crashes import Crashes
@@ -52,10 +53,10 @@ class Tries(Struct, eq=False):
     ) -> bool | None:
         """Whether the next attempt goes to another replica, or None if there is to be none."""
         ticket = self._ticket
-        elsewhere = any(other is not replica for other in scheduler.able(ticket, now))
+        elsewhere = bool(scheduler.able(replace(ticket, avoid=(*ticket.avoid, replica)), now))
         if not elsewhere and ticket.avoid and verdict in _GONE:
             ticket.avoid = ()  # one that failed it once is better than one that is gone
-            elsewhere = any(other is not replica for other in scheduler.able(ticket, now))
+            elsewhere = bool(scheduler.able(replace(ticket, avoid=(replica,)), now))
         again = verdict is not Verdict.MISSING and not replica.breaker.is_probe(ticket)
         if not (elsewhere or again):
             return None
@@ -65,6 +66,10 @@ class Tries(Struct, eq=False):
             self.leave(replica, now)
             ticket.avoid += (replica,)
         return elsewhere
+
+    def start_afresh(self) -> None:
+        """For another model, whose replicas it has not failed on."""
+        self._fruitless, self._ticket.avoid = 0, ()
 
     def leave(self, replica: Replica | None, now: float) -> None:
         """A request counts against a replica's breaker once, when it leaves that replica."""

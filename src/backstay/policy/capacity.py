@@ -34,6 +34,7 @@ class Capacity:
         self._hold_s = _FIRST_HOLD_S
         self._held_until_s = -math.inf
         self._last_cut: int | None = None
+        self._ceiling: int | None = None
         self.slots = slots or _FIRST_SLOTS
         self.tokens = tokens
         # What the engine's memory holds. Unlike an operator's cap, nothing may go past it.
@@ -53,11 +54,17 @@ class Capacity:
     def source(self) -> CapacitySource:
         if self._configured_slots:
             return "configured"
-        return "reported" if self.slots == self._reported_slots else "learned"
+        is_reported = self._learned_slots and self._learned_slots >= (self._reported_slots or 2**62)
+        return "reported" if is_reported else "learned"
+
+    def hold_to(self, slots: int | None) -> None:
+        """For a slow start. What has been learned is kept, and applies again with None."""
+        self._ceiling = slots
+        self._apply()
 
     def wants_reading(self, in_flight: int, now: float) -> bool:
         """Whether a fresh reading could change the limit, so that polling should hurry."""
-        if self._configured_slots:
+        if self._configured_slots or self._ceiling:
             return False
         can_grow = now >= self._held_until_s and self.slots != self._reported_slots
         return self._queued_since_s is not None or (can_grow and in_flight >= self.slots)
@@ -76,7 +83,7 @@ class Capacity:
         kv_use = load.kv_use or 0.0
         if load.waiting and load.running:
             self._watch_queue(load.running, kv_use, now)
-        elif not load.waiting:
+        elif not (load.waiting or self._ceiling):
             self._queued_since_s = None
             if peak_in_flight >= self.slots and kv_use < _KV_ROOMY and now >= self._held_until_s:
                 self._learned_slots = self.slots + min(self._step or self.slots, self.slots)
@@ -117,4 +124,5 @@ class Capacity:
 
     def _apply(self) -> None:
         learned = min(self._learned_slots or _FIRST_SLOTS, self._reported_slots or _MOST_SLOTS)
-        self.slots = self._configured_slots or learned
+        slots = self._configured_slots or learned
+        self.slots = min(slots, self._ceiling or slots)

@@ -25,14 +25,17 @@ class RetryPolicy:
         self._share = config.budget
         capacity = config.min_per_second * _SAVED_S + config.budget * _SAVED_REQUESTS
         self._budget = Bucket(capacity, config.min_per_second, now)
-        self.requests = 0  # count each one here; it is paid in when a retry is next wanted
+        self._requests = 0
+
+    def fund(self, requests: int, now: float) -> None:
+        """`requests` counts all that there have been."""
+        self._budget.spend(self._share * (self._requests - requests), now)
+        self._requests = requests
 
     def allows(self, verdict: Verdict, fruitless: int, attempts: int, now: float) -> bool:
         """Spends from the budget if the answer is yes. `fruitless` attempts delivered nothing."""
         if fruitless >= self._attempts or attempts >= MOST_ATTEMPTS:
             return False
-        self._budget.spend(-self._share * self.requests, now)
-        self.requests = 0
         if verdict in _BUDGETED and self._budget.level(now) >= 1:
             self._budget.spend(1, now)
             return True

@@ -10,7 +10,7 @@ from collections import deque
 
 from msgspec import Struct
 
-_UNMEASURED_S_PER_TOKEN = 0.002
+UNMEASURED_S_PER_TOKEN = 0.002
 _LEAST_S_PER_TOKEN = 0.001  # hits in the prefix cache make the measured pace look quick
 _PREFILL_MARGIN = 3
 # These load a model once. Others may unload it when idle, and take minutes to load it again.
@@ -43,7 +43,7 @@ class StallRule:
         would_show = silence.was_streaming or (
             silence.is_warm and (silence.counter_stands or silence.ignores_polls)
         )
-        pace = _UNMEASURED_S_PER_TOKEN
+        pace = UNMEASURED_S_PER_TOKEN
         if self._s_per_token:
             pace = max(statistics.median(self._s_per_token) * _PREFILL_MARGIN, _LEAST_S_PER_TOKEN)
         return would_show and now - silence.since_s >= timeout_s + silence.prompt_tokens * pace

@@ -11,6 +11,7 @@ from msgspec import Struct
 from backstay.records.verdict import Verdict
 
 Outcome = Literal["good", "bad", "cancelled", "unauthenticated", "malformed"]
+FIXED_MESSAGE = "message"
 
 
 def new_request_id() -> str:
@@ -44,3 +45,5 @@ class RequestRecord(Struct, array_like=True, gc=False):
     observed: list[str]  # observe-only limits that would have acted on this request
     resumes: int = 0  # times that its stream went on in another attempt
     unprotected: bool = False  # its stream could not have been resumed, from some point on
+    hedged: bool = False  # two of its attempts ran at once
+    fallback: str = ""  # the model that answered in place of `model`, or FIXED_MESSAGE

@@ -13,6 +13,7 @@ class Verdict(StrEnum):
     UNREACHABLE = "unreachable"  # no connection could be made
     STALLED = "stalled"  # the whole replica stopped making tokens
     MOVED = "moved"  # the gateway took the request off a replica that it no longer uses
+    OUTRUN = "outrun"  # the other attempt of a hedged request was quicker
     CANCELLED = "cancelled"  # the caller left, or the gateway stopped
     EXPIRED = "expired"  # the deadline passed
 

@@ -1,0 +1,150 @@
+"""What follows a request's failed attempt: another attempt, a quarantine or an error."""
+
+import asyncio
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from msgspec.structs import replace
+
+from backstay.gateway import endings, resume
+from backstay.gateway.attempt import Attempt
+from backstay.policy.poison import QUARANTINE_S
+from backstay.policy.retry import MOST_ATTEMPTS, SAME_REPLICA_PAUSE_S
+from backstay.records.verdict import Verdict
+from backstay.wire.continuation import CONTINUING_ENGINES, can_continue
+
+if TYPE_CHECKING:
+    from backstay.gateway.request import Request
+
+
+def blame(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> None:
+    request.traffic.note_trouble(attempt.link, verdict, now)
+    request.tries.note_failure(attempt, verdict, bool(request.body and request.body.stream), now)
+
+
+def recover(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> None:
+    blame(request, attempt, verdict, now)
+    if not _retry(request, attempt, verdict, now):
+        give_up(request, attempt, verdict)
+
+
+def could_move(request: "Request") -> bool:
+    """Whether another replica could take it, from the one that it is on."""
+    own, failover = request.ticket.replica, request.failover
+    has_begun = failover is not None and failover.transcript.has_begun
+    return own is not None and any(
+        other.version == own.version or not has_begun
+        for other in request.traffic.scheduler.able(
+            replace(request.ticket, avoid=(own,)), monotonic()
+        )
+    )
+
+
+def can_move_safely(request: "Request", attempt: Attempt, now: float) -> bool:
+    """For a move that is only a choice: the answer must survive it, and start at once."""
+    traffic, ticket, own = request.traffic, request.ticket, attempt.link.replica
+    if attempt.is_paused or len(request.tries.records) >= MOST_ATTEMPTS // 2:
+        return False
+    others = [
+        other
+        for other in traffic.scheduler.able(replace(ticket, avoid=(*ticket.avoid, own)), now)
+        if other.state == "ready"
+        and not other.exclusions
+        and other.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
+    ]
+    failover = request.failover
+    if failover is None or not failover.transcript.has_begun:
+        return bool(others) and not attempt.flowing
+    transcript = failover.transcript
+    # Whether reasoning can be continued depends on the model's template.
+    is_safe = transcript.text("content") and not transcript.unsaveable
+    if not (is_safe and traffic.config.failover.resume and request.body):
+        return False
+    return can_continue(request.api, request.body) and any(
+        other.version == own.version and traffic.fleet.links[other].engine in CONTINUING_ENGINES
+        for other in others
+    )
+
+
+def request_of(attempt: Attempt) -> "Request":
+    """Of an attempt that is in no race."""
+    return cast("Request", attempt.owner)
+
+
+def give_up(request: "Request", attempt: Attempt, verdict: Verdict) -> None:
+    failover, reply = request.failover, request.reply
+    # A fallback's refusal must not hide that the model which was asked for is out.
+    if endings.passes_through(verdict, attempt.status) and not (
+        reply.has_begun or request.degraded
+    ):
+        request.settle(attempt.status, endings.ENGINE_REASONS[verdict], attempt)
+        reply.deliver(attempt)
+    elif failover is not None and failover.first_failure:
+        request.end_with(endings.broke_off(failover, attempt), attempt)
+    else:
+        request.end_with(endings.failed(attempt, verdict, len(request.tries.records)), attempt)
+
+
+def strand(request: "Request") -> None:
+    """No replica is left that could serve it."""
+    if request.failover is not None and request.failover.first_failure:
+        request.refuse(endings.broke_off(request.failover, None))
+    else:
+        request.refuse(endings.stranded(request.model, request.tries.records))
+
+
+def _retry(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> bool:
+    """On another replica if there is one, and otherwise on the same one after a pause."""
+    traffic, ticket, tries = request.traffic, request.ticket, request.tries
+    if (failover := request.failover) is not None:
+        failover.transcript.drop_held()
+    if failover is not None and failover.transcript.has_begun:
+        if not resume.plan(traffic, failover, ticket, attempt, verdict, now):
+            return False
+        # Another plan follows a refused one, and that is nobody's failure.
+        verdict = Verdict.MOVED if verdict is Verdict.REJECTED else verdict
+    elif attempt.flowing:
+        return False
+    traffic.retries.fund(traffic.requests, now)
+    elsewhere = tries.plan(attempt.link.replica, verdict, traffic.scheduler, traffic.retries, now)
+    if elsewhere is None:
+        return False
+    if request.waiting is not None:
+        request.waiting.cancel()
+    traffic.scheduler.release(ticket)
+    ticket.is_suspect |= tries.is_suspect
+    ticket.tokens = request.input_tokens + (failover.sent_tokens if failover else 0)
+    if elsewhere and not (tries.may_be_poison or (failover and failover.needs_count)):
+        _requeue(request)
+    else:
+        request.waiting = asyncio.create_task(_retry_later(request, pause=not elsewhere))
+        traffic.dispatch()
+    return True
+
+
+async def _retry_later(request: "Request", *, pause: bool) -> None:
+    traffic, failover, crashes = request.traffic, request.failover, request.tries.crashes
+    may_be_poison = request.tries.may_be_poison
+    if may_be_poison and crashes and await crashes.convict(traffic.fleet.links.values()):
+        traffic.quarantine.add(request.tenant.name, request.call.body, monotonic())
+        request.refuse(endings.quarantined(QUARANTINE_S))
+        return
+    if pause:
+        await asyncio.sleep(SAME_REPLICA_PAUSE_S)
+    if failover is not None and failover.needs_count and request.body is not None:
+        await resume.count_sent(traffic, failover, request.ticket, request.api, request.body)
+    if failover is not None and failover.is_spent:
+        request.settle(200, "")
+        request.reply.caller.end(failover.closing("length", request.input_tokens))
+    else:
+        _requeue(request)
+
+
+def _requeue(request: "Request") -> None:
+    scheduler, ticket, now = request.traffic.scheduler, request.ticket, monotonic()
+    request.waiting = None
+    scheduler.resubmit(ticket, now)
+    request.traffic.dispatch()
+    # Half an answer is worth waiting for a replica to come back, and the sweep bounds that.
+    if not (ticket.replica or request.reply.has_begun or scheduler.able(ticket, now)):
+        strand(request)
