@@ -22,10 +22,12 @@ class Process:
         self.context = contextvars.Context()
         self.context.run(_PROCESS.set, self)
         self.held = None  # while it is frozen, the callbacks that fell due
+        self.callbacks = 0  # that have run
         self.is_cut_off = False
         self.undelivered = []  # what to call when it no longer is
 
     def run(self, function, *args, **options):
+        self.callbacks += 1
         return self.context.copy().run(function, *args, **options)
 
     def spawn(self, coroutine):
@@ -49,7 +51,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._now_s = START_S
         self._timers = []
         self._order = itertools.count()
-        self._frozen = 0
+        self._nobody = Process()
 
     def time(self):
         return self._now_s
@@ -65,13 +67,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def freeze(self, process):
         if process.held is None:
             process.held = []
-            self._frozen += 1
 
     def thaw(self, process):
         if process.held is not None:
             self._ready.extend(process.held)
             process.held = None
-            self._frozen -= 1
 
     def run_in_executor(self, executor, function, *args):
         done = self.create_future()
@@ -101,8 +101,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
             handle = ready.popleft()
             if handle._cancelled:
                 continue
-            process = self._frozen and handle._context.get(_PROCESS)
-            if process and process.held is not None:
-                process.held.append(handle)
-            else:
+            process = handle._context.get(_PROCESS, self._nobody)
+            if process.held is None:
+                process.callbacks += 1
                 handle._run()
+            else:
+                process.held.append(handle)
