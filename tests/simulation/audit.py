@@ -43,6 +43,7 @@ def _check_failure(world, caller, record):
     ask, reason, limits = caller.ask, record.reason, world.config["limits"]
     configs, tenant = world.configs_since(caller.sent_s), world.config["tenants"][ask.tenant]
     failed = [attempt for attempt in record.attempts if attempt.verdict in _FAILED]
+    tried = {attempt.replica for attempt in record.attempts}
     has_small_queue = any(lane["queue"] < 256 for config in configs for lane in config["lanes"])
     is_warranted = {
         "input_too_long": ask.size == "too long",
@@ -50,7 +51,7 @@ def _check_failure(world, caller, record):
         "tenant_concurrency": any(c["tenants"][ask.tenant].get("concurrency") for c in configs),
         "user_concurrency": any(c["limits"]["per_user_concurrency"] for c in configs),
         "queue_full": has_small_queue,
-        "request_quarantined": len({a.replica for a in failed if world.deaths[a.replica]}) >= 2,
+        "request_quarantined": sum(bool(world.deaths[name]) for name in tried) >= 2,
         "timeout": record.duration_s >= limits["request_timeout"] - 0.01,
     }.get(reason)
     if is_warranted is not None:

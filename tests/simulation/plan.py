@@ -20,7 +20,6 @@ OPERATIONS = ("drain", "drain and move", "remove", "change limits")
 
 @dataclass
 class Ask:
-    number: int
     at_s: float
     kind: str = "text"
     size: str = "short"
@@ -32,6 +31,7 @@ class Ask:
     pauses_s: float | None = None
     pause_s: float = 0
     read_bytes: int | None = None
+    number: int = 0  # given as it is sent, and written in its prompt
 
     def body(self):
         text = f"#{self.number}#{f' {POISON}' * self.is_poison}{' tide' * WORDS[self.size]}"
@@ -55,6 +55,7 @@ class Plan:
     network: dict
     asks: list[Ask]
     troubles: list[Trouble]
+    warm_ups: int  # requests of one token each, before all that
 
 
 def draw(seed):
@@ -62,24 +63,29 @@ def draw(seed):
     names = "abcdef"[: rng.randint(2, 6)]
     span_s = rng.choice((2, 6, 15))
     engines, config = _engines(rng, names), _config(rng, names)
+    # Hedging and ejection act only on a fleet that they have watched at work.
+    is_busy = rng.random() < 0.2
     troubles = [_trouble(rng, config, span_s) for _ in range(rng.randint(1, 8))]
+    if is_busy:
+        troubles += [_slowdown(rng, names, span_s) for _ in range(2)]
     has_poison = any(trouble.name == "crash" for trouble in troubles)
-    # Hedging and ejection act only once they have seen many requests.
-    count = 150 if rng.random() < 0.05 else rng.randint(8, 40)
     # Half of the load comes just before a trouble, so that it is struck in mid-answer.
     moments = [
         max(0, rng.choice(troubles).at_s - rng.random() / 2)
         if rng.random() < 0.5
         else rng.uniform(0, span_s * 1.3)
-        for _ in range(count)
+        for _ in range(rng.randint(8, 35) + 30 * is_busy)
     ]
     network = {
         "latency_s": rng.choice((0.0001, 0.001, 0.004)),
         "split_rate": rng.choice((0, 0, 0.1, 0.5)),
         "window_bytes": rng.choice((512, 2**16)),
     }
-    asks = [_ask(rng, number, at_s, has_poison) for number, at_s in enumerate(sorted(moments))]
-    return Plan(engines, config, network, asks, sorted(troubles, key=lambda t: t.at_s))
+    asks = [_ask(rng, at_s, has_poison) for at_s in sorted(moments)]
+    if is_busy:
+        engines = {name: own | {"token_gap_s": 0.1} for name, own in engines.items()}
+    troubles.sort(key=lambda trouble: trouble.at_s)
+    return Plan(engines, config, network, asks, troubles, warm_ups=60 * is_busy)
 
 
 def _maybe(rng, chance, *values):
@@ -133,14 +139,15 @@ def _config(rng, names):
         "limits": {
             "max_input_tokens": MOST_INPUT_TOKENS,
             "max_output_tokens": _maybe(rng, 0.15, 12, 100),
-            "request_timeout": rng.choice((5, 90, 90, 90)),
+            "request_timeout": _maybe(rng, 0.12, 5) or 90,
             "slow_reader_timeout": rng.choice((4, 60)),
         },
         "retry": {"attempts": rng.choice((3, 10)), "min_per_second": 100},
         "breaker": {"threshold": rng.choice((1, 2, 5)), "cooldown": rng.choice((1, 5))},
         "failover": {"stall_timeout": rng.choice((3, 10))},
         "canary": {"enabled": rng.random() < 0.3, "interval": 4},
-        "hedging": {"enabled": rng.random() < 0.7, "budget": rng.choice((0.05, 0.5))},
+        "hedging": {"enabled": rng.random() < 0.8, "budget": rng.choice((0.05, 0.5, 1))},
+        "ejection": {"wait": rng.choice((2, 10))},
     }
     return with_new_limits(config, rng)
 
@@ -148,13 +155,13 @@ def _config(rng, names):
 def with_new_limits(config, rng):
     config = copy.deepcopy(config)
     config["limits"]["global_concurrency"] = _maybe(rng, 0.3, 2, 4, 8)
-    config["limits"]["per_user_concurrency"] = _maybe(rng, 0.2, 1, 3)
+    config["limits"]["per_user_concurrency"] = _maybe(rng, 0.12, 1, 3)
     for replica in config["replicas"]:
         replica["max_concurrency"] = _maybe(rng, 0.5, 1, 2, 4)
         replica["max_batch_tokens"] = _maybe(rng, 0.2, 2000)
     for lane in config["lanes"]:
         lane["concurrency"] = _maybe(rng, 0.3, 1, 3, 6)
-        lane["queue"] = rng.choice((2, 256, 256, 256))
+        lane["queue"] = _maybe(rng, 0.15, 2) or 256
     for name in ("red", "blue"):
         config["tenants"][name]["concurrency"] = _maybe(rng, 0.3, 2, 5)
     return config
@@ -164,14 +171,13 @@ def key_of(tenant):
     return f"the-key-of-tenant-{tenant}"
 
 
-def _ask(rng, number, at_s, has_poison):
+def _ask(rng, at_s, has_poison):
     fields = {"stream": rng.random() < 0.75, "temperature": rng.choice((0, 1))}
     if fields["stream"] and rng.random() < 0.3:
         fields["stream_options"] = {"include_usage": True}
     if rng.random() < 0.2:
         fields["max_tokens"] = rng.randint(1, 20)
     return Ask(
-        number,
         at_s,
         kind=rng.choice(("text", *judge.KINDS)),
         size=rng.choices(list(WORDS), (85, 13, 2))[0],
@@ -183,6 +189,15 @@ def _ask(rng, number, at_s, has_poison):
         pauses_s=_maybe(rng, 0.1, rng.random() / 2),
         pause_s=rng.choice((0.5, 2, 12)),
         read_bytes=_maybe(rng, 0.05, 40),
+    )
+
+
+def _slowdown(rng, names, span_s):
+    name, options = rng.choice(
+        [("slow", {"factor": rng.choice((5, 9))}), ("slow_first_token", {"delay_s": 2})]
+    )
+    return Trouble(
+        rng.uniform(0, span_s / 3), rng.uniform(5, 20), name, [rng.choice(names)], options
     )
 
 

@@ -97,6 +97,8 @@ class World:
         at_rest = await self._at_rest()
         self._steps, troubles = Steps(self), Troubles(self)
         lab.loop.on_step = self._step
+        for _ in range(self.plan.warm_ups):
+            await self._call(Ask(0, fields={"stream": True, "max_tokens": 1}))
         await asyncio.gather(
             *map(self._call, self.plan.asks), *map(troubles.play, self.plan.troubles)
         )
@@ -126,7 +128,7 @@ class World:
 
     async def _call(self, ask):
         await asyncio.sleep(ask.at_s)
-        assert ask.number == len(self.callers)
+        ask.number = len(self.callers)
         self.callers.append(caller := Caller(self, ask))
         await caller.behave()
         if request_id := caller.reply.headers.get("x-request-id"):
@@ -161,10 +163,7 @@ class World:
         big = self.replicas_of("long") if has_pool else ()
         sizes = ["long" if name in big else "short" for name in self.sims]
         fields = {"stream": True, "temperature": 0, "max_tokens": 2}
-        return [
-            await self._call(Ask(len(self.callers), 0, size=size, fields=fields))
-            for size in sorted(sizes)
-        ]
+        return [await self._call(Ask(0, size=size, fields=fields)) for size in sorted(sizes)]
 
     def _holdings(self):
         loop, process = self.lab.loop, self.gateway.process

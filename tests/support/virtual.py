@@ -29,6 +29,7 @@ reply: `status_code`, `headers`, `body`, `text`, `json()`, `first_token_s`, `dur
 import asyncio
 import json
 import logging
+import traceback
 
 from backstay.config.schema import Config
 from backstay.gateway.service import Gateway
@@ -155,6 +156,8 @@ class VirtualLab(logging.Handler):
         self.sims, self.gateways = [], []
         self.logs = []  # (time, level, message)
         self.errors = []
+        # Not through logging, where a task collected late would be blamed on a later run.
+        loop.set_exception_handler(self._on_exception)
 
     def now(self):
         return self.loop.time() - START_S
@@ -175,6 +178,11 @@ class VirtualLab(logging.Handler):
         self.logs.append((self.now(), record.levelname, self.format(record)))
         if record.levelno >= logging.ERROR:
             self.errors.append(self.logs[-1][2])
+
+    def _on_exception(self, _, context):
+        error = context.get("exception")
+        lines = traceback.format_exception(error) if error else ()
+        self.errors.append("".join([context["message"], "\n", *lines]))
 
     async def _play(self, scenario):
         try:
