@@ -1,8 +1,9 @@
-"""Answers lost when one of three simulated replicas breaks: `python -m benchmarks.faults`."""
+"""Answers lost when simulated replicas break: `python -m benchmarks.faults`."""
 
 import argparse
 import asyncio
 import itertools
+import json
 import signal
 import subprocess
 import time
@@ -24,6 +25,8 @@ FAULT_AT_S, LOAD_S, PATIENCE_S = 3, 8, 10
 # Three quarters are plain text.
 MIX = ("text", "text", "text", "tool call", "text", "text", "text", "JSON")
 MIX += ("text", "text", "text", "reasoning")
+UNSTREAMED_EVERY = 5
+ZONES = ("east", "west")
 GATEWAYS = ("backstay", "backstay-holding", "smg", "vllm-router")
 
 
@@ -47,14 +50,15 @@ class Engine:
 
 def signalled(number):
     async def strike(engines, client):
-        engines[0].process.send_signal(number)
+        for engine in engines[:1] if len(engines) == 3 else engines[:: len(ZONES)]:
+            engine.process.send_signal(number)
 
     return strike
 
 
 def switched(fault):
     async def strike(engines, client):
-        options = {} if fault == "livelock" else {"after_tokens": 20}
+        options = {} if fault in ("livelock", "slow") else {"after_tokens": 20}
         await client.post(f"{engines[0].url}/sim/fault", json={"fault": fault, **options})
 
     return strike
@@ -75,7 +79,10 @@ FAULTS = {
     "livelock": switched("livelock"),
     "clean cut": switched("cut"),
     "abort": switched("abort"),
+    "ten times slower": switched("slow"),
     "rolling restart": rolling_restart,
+    "a zone dies": signalled(signal.SIGKILL),
+    "a zone goes dark": signalled(signal.SIGSTOP),
 }
 
 
@@ -86,7 +93,10 @@ async def gateway(name, urls):
             yield f"http://127.0.0.1:{target.port}"
         return
     tenant = {"keys": ["k" * 32], "hold": "unsafe" if name.endswith("holding") else "tool_calls"}
-    config = {"replicas": urls, "tenants": {"t": tenant}, "failover": {"stall_timeout": 2}}
+    replicas = [{"url": url} for url in urls]
+    if len(urls) > 3:
+        replicas = [own | {"zone": zone} for own, zone in zip(replicas, itertools.cycle(ZONES))]
+    config = {"replicas": replicas, "tenants": {"t": tenant}, "failover": {"stall_timeout": 2}}
     with serve(config) as served:
         yield served.url
 
@@ -97,7 +107,7 @@ async def keep_asking(client, url, numbers, answers, delay_s):
     while (began_s := time.monotonic()) < end_s:
         number, text = next(numbers), ""
         kind = MIX[number % len(MIX)]
-        body = judge.request(kind, f"Question {number}")
+        body = judge.request(kind, f"Question {number}", stream=number % UNSTREAMED_EVERY > 0)
         with suppress(httpx.HTTPError, TimeoutError):
             async with asyncio.timeout(PATIENCE_S):
                 text = (await client.post(f"{url}/v1/chat/completions", json=body)).text
@@ -105,8 +115,18 @@ async def keep_asking(client, url, numbers, answers, delay_s):
         await asyncio.sleep(max(0, began_s + 1 - time.monotonic()))  # a quick error earns no turn
 
 
-async def run(name, strike):
-    engines, answers, numbers = [Engine() for _ in range(3)], [], itertools.count()
+def as_stream(text):
+    """A plain answer as the one event that the judge can read."""
+    with suppress(ValueError, KeyError):
+        whole = json.loads(text)
+        choices = [choice | {"delta": choice["message"]} for choice in whole["choices"]]
+        return f"data: {json.dumps(whole | {'choices': choices})}"
+    return text
+
+
+async def run(name, fault):
+    strike, count = FAULTS.get(fault), 2 * len(ZONES) if "zone" in fault else 3
+    engines, answers, numbers = [Engine() for _ in range(count)], [], itertools.count()
     headers = {"authorization": "Bearer " + "k" * 32}
     try:
         await asyncio.gather(*(engine.listening() for engine in engines))
@@ -125,7 +145,7 @@ async def run(name, strike):
             engine.end()
     lost, longest_s = Counter(), 0
     for kind, body, text, seconds in answers:
-        if judge.is_whole(kind, body, judge.hear(text), SETTINGS):
+        if judge.is_whole(kind, body, judge.hear(as_stream(text)), SETTINGS):
             longest_s = max(longest_s, seconds)
         else:
             lost[kind] += 1
@@ -136,17 +156,19 @@ async def run(name, strike):
     return f"{cell}{f' ({kinds})' if lost else ''}; {longest_s:.1f} s"
 
 
-async def main(names):
+async def main(names, faults):
     print(f"| Fault | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
-    for fault, strike in {"none": None, **FAULTS}.items():
-        cells = [await run(name, strike) for name in names]
+    for fault in faults:
+        cells = [await run(name, fault) for name in names]
         print(f"| {fault} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GATEWAYS, default=GATEWAYS)
-    names = parser.parse_args().only
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=["none", *FAULTS])
+    arguments = parser.parse_args()
+    names = arguments.only
     if missing := [name for name in names if not gateways.program(name)]:
         parser.error("; ".join(map(gateways.how_to_install, missing)))
-    uvloop.run(main(names))
+    uvloop.run(main(names, arguments.faults))

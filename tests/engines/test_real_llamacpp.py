@@ -104,7 +104,7 @@ async def test_a_third_request_for_two_slots_shows_as_waiting():
     endless = json.dumps({"prompt": "1", "max_tokens": 2000, "ignore_eos": True}).encode()
     with llama_server() as server:
         async with over_http(server.url) as fetch:
-            assert await llamacpp.poll(fetch) == Load(0, 0, steps=0)
+            assert await llamacpp.poll(fetch) == Load(0, 0, steps=0, batches=0)
 
             async def full():
                 load = await llamacpp.poll(fetch)

@@ -157,6 +157,7 @@ def test_a_restart_or_a_reload_that_turns_ejection_off_lets_it_back():
         await sims[0].kill()
         await lab.until(lambda: not ejected(gateway), 4)
         await sims[0].start()
+        sims[0].set_fault("slow")
         await lab.until(lambda: ejected(gateway), 10)
         await gateway.reload(*sims, ejection={"enabled": False})
         await lab.until(lambda: not ejected(gateway), 2)

@@ -13,7 +13,7 @@ def test_a_busier_replica_is_expected_to_be_slower_and_an_idler_one_no_quicker()
 
 def test_stale_and_unlike_paces_say_nothing():
     assert expected_s(pace(1, at_s=61), [[pace(0.1)]]) is None
-    assert expected_s(pace(1), [[pace(0.1, measure="steps")]]) is None
+    assert expected_s(pace(1), [[pace(0.1, measure="batches")]]) is None
 
 
 def test_a_long_prompt_or_an_answer_nearly_done_is_quicker_left_alone():

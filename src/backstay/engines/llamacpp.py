@@ -116,11 +116,13 @@ async def _load(fetch: Fetch, props: dict[str, Any]) -> Load:
     if props.get("endpoint_metrics") is not False:
         text = await get_if_offered(fetch, "/metrics")
         if running := values(text, b"llamacpp:requests_processing"):
+            decodes = total(values(text, b"llamacpp:n_decode_total"))
             return Load(
                 total(running),
                 total(values(text, b"llamacpp:requests_deferred")),
                 mean_share(values(text, b"llamacpp:kv_cache_usage_ratio")),  # older builds only
-                total(values(text, b"llamacpp:n_decode_total")),
+                steps=decodes,
+                batches=decodes,
             )
     if props.get("endpoint_slots") is False:
         return Load()

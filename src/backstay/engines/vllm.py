@@ -50,7 +50,8 @@ async def poll(fetch: Fetch) -> Load:
     kv_use = values(text, b"vllm:kv_cache_usage_perc") or values(text, b"vllm:gpu_cache_usage_perc")
     waiting = values(text, b"vllm:num_requests_waiting")
     steps = total(values(text, b"vllm:generation_tokens_total"))
-    return Load(total(running), total(waiting), mean_share(kv_use), steps)
+    batches = total(values(text, b"vllm:iteration_tokens_total_count"))
+    return Load(total(running), total(waiting), mean_share(kv_use), steps, batches)
 
 
 async def count_chat(fetch: Fetch, model: str, fields: Mapping[str, Raw]) -> int | None:

@@ -15,7 +15,7 @@ class PaceReader:
     def __init__(self, now: float) -> None:
         self._read_s = now
         self._marks: dict[Attempt, tuple[int, float]] = {}  # tokens, and when they were counted
-        self._steps: tuple[int, float] | None = None
+        self._batches: tuple[int, float] | None = None
 
     def read(self, link: Link, now: float) -> list[Pace]:
         """The best measure first."""
@@ -32,9 +32,9 @@ class PaceReader:
             middle = median_low(gaps.values())
             add(next(a for a in gaps if gaps[a] == middle), "events", middle, prefill_tokens)
         oldest = min(link.attempts, key=lambda attempt: attempt.began_s, default=None)
-        if (steps := self._read_steps(link)) and oldest and oldest.api.output_fields:
-            step_s, since_s = steps
-            add(oldest, "steps", step_s, prefill_tokens, sure=oldest.began_s <= since_s)
+        if (batches := self._read_batches(link)) and oldest and oldest.api.output_fields:
+            batch_s, since_s = batches
+            add(oldest, "batches", batch_s, prefill_tokens, sure=oldest.began_s <= since_s)
         tokens = last.answer.output_tokens if last and not last.is_stream else None
         if last and tokens and tokens >= _LEAST_TOKENS:
             # Its own prompt's time is spread over its output, here scaled to a usual answer.
@@ -64,13 +64,13 @@ class PaceReader:
         self._marks = marks
         return gaps
 
-    def _read_steps(self, link: Link) -> tuple[float, float] | None:
-        """The time of a step, and since when."""
-        load, before = link.load, self._steps
-        if load.steps is None or not load.running:
-            self._steps = None
-        elif before is None or load.steps != before[0]:
-            self._steps = load.steps, link.polled_s
-            if before is not None and load.steps > before[0]:
-                return (link.polled_s - before[1]) / (load.steps - before[0]), before[1]
+    def _read_batches(self, link: Link) -> tuple[float, float] | None:
+        """The time of a batch, and since when."""
+        load, before = link.load, self._batches
+        if load.batches is None or not load.running:
+            self._batches = None
+        elif before is None or load.batches != before[0]:
+            self._batches = load.batches, link.polled_s
+            if before is not None and load.batches > before[0]:
+                return (link.polled_s - before[1]) / (load.batches - before[0]), before[1]
         return None

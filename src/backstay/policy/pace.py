@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-# Only like is compared with like: a stream's events, the engine's steps, or whole plain calls.
-Measure = Literal["events", "steps", "calls"]
+# Only like is compared with like: a stream's events, the engine's batches, or whole plain calls.
+Measure = Literal["events", "batches", "calls"]
 
 FRESH_S = 60.0
 _RECENT = 3

@@ -23,3 +23,4 @@ class Load(Struct, frozen=True):
     waiting: int | None = None
     kv_use: float | None = None  # 0 to 1
     steps: int | None = None  # a counter that moves whenever the engine generates
+    batches: int | None = None  # a count of its passes, each giving every running request a token

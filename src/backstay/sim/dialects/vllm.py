@@ -47,6 +47,7 @@ def _metrics(engine: Engine, _: Request) -> Reply:
         "num_preemptions_total": stats.preemptions,
         "prompt_tokens_total": stats.prompt_tokens,
         "generation_tokens_total": stats.generated_tokens,
+        "iteration_tokens_total_count": engine.steps,
     }
     cache = {
         "engine": 0,
