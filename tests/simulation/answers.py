@@ -130,9 +130,14 @@ class Hearing:
         if kind != "JSON":
             last = Kind.CALL if kind == "tool call" else Kind.END
             assert any(self._next(v).kind is last for v in self.versions), f"text: short: {heard}"
-        if kind == "text" and heard.usage:
-            counted = heard.usage["prompt_tokens"], heard.usage["completion_tokens"] - 1
-            assert counted == (self.prompt_tokens, tokens), f"text: usage is {heard.usage}"
+        if kind != "tool call" and (usage := heard.usage):
+            # Where no engine can count at a seam, events are counted, and a marker has none.
+            markers = 2 * (kind == "reasoning")
+            missed = tokens + 1 - usage["completion_tokens"]
+            is_right = (
+                0 <= missed <= markers and usage["prompt_tokens"] == self.prompt_tokens + missed
+            )
+            assert is_right, f"text: usage is {usage}, for {tokens} tokens and the end"
 
     def _written_whole(self):
         kind = Kind.CONTENT if self._ask.kind == "JSON" else Kind.ARGUMENTS

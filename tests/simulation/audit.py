@@ -1,13 +1,9 @@
 """Holds each ended request against its record, and asks of each failure whether it had to be."""
 
-from collections import Counter
-
-from tests.support.virtual_loop import START_S
-from tests.support.virtual_patches import UNIX_OFFSET_S
-
 _MOST_ATTEMPTS = 16
 # How long after a trouble the gateway may still hold it against a replica.
 _GRUDGE_S = 12
+_REFUNDED = ("overloaded", "unavailable", "engine_busy")
 _FAILED = ("failed", "broken", "unreachable", "stalled", "busy", "missing", "rejected")
 
 
@@ -25,9 +21,7 @@ def _check_record(caller, record):
     assert (record.tenant, record.stream) == (ask.tenant, ask.fields["stream"]), "record: whose"
     assert record.status == reply.status_code, "record: its status"
     assert record.lane in ("", caller.lane), "record: its lane"
-    unrecorded = Counter(caller.reached) - Counter(a.replica for a in record.attempts)
-    # A connection that is reset just after its reuse is tried again within one attempt.
-    assert all(a in {b.replica for b in record.attempts} for a in unrecorded), "record: attempts"
+    assert {a.replica for a in record.attempts}.issuperset(caller.reached), "record: its attempts"
     if reply.ending != "whole":
         return
     assert (record.outcome == "good") == (not hearing.heard.error), "record: its outcome"
@@ -101,13 +95,16 @@ def check_totals(world):
     assert all(caller.reply.ending != "whole" for caller in unheard), "record: a reply has no id"
     for name, tenant in world.config["tenants"].items():
         if rate := tenant.get("rate"):
-            served = [r for r in records if r.tenant == name and r.outcome == "good"]
-            _check_rate(rate, sorted(r.time_s - UNIX_OFFSET_S - START_S for r in served))
+            _check_rate(rate, [record for record in records if record.tenant == name])
 
 
-def _check_rate(rate, times_s):
-    for first, from_s in enumerate(times_s):
-        for count, until_s in enumerate(times_s[first:], 1):
-            # One more, since a request is admitted a little after it arrives, once it is sized.
-            most = rate["burst"] + rate["per_second"] * (until_s - from_s) + 1
-            assert count <= most, f"limit: {count} requests from {from_s:.2f} to {until_s:.2f} s"
+def _check_rate(rate, records):
+    # A long prompt is admitted some time after it arrives, once an engine has counted it.
+    served_s = sorted(r.time_s for r in records if r.outcome == "good" and r.input_tokens < 200)
+    # One that was admitted and then got nothing is given back.
+    refunds_s = [r.time_s + r.duration_s for r in records if r.reason in _REFUNDED]
+    for first, from_s in enumerate(served_s):
+        for count, until_s in enumerate(served_s[first:], 1):
+            most = rate["burst"] + rate["per_second"] * (until_s - from_s) + 0.001
+            most += sum(from_s <= at_s <= until_s for at_s in refunds_s)
+            assert count <= most, f"limit: {count} requests in {until_s - from_s:.2f} s"

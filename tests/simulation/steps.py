@@ -128,10 +128,25 @@ class Steps:
             if own := tenant.requests_in_flight:
                 real = sum(caller.ask.tenant == tenant.name for caller in there)
                 assert tenant.users_in_flight <= own <= real, f"counter: tenant {tenant.name}"
+        for lane in status.lanes:
+            if lane.queued > lane.queue:
+                self._check_queue(lane, [caller for caller in there if caller.lane == lane.name])
         if there:
             waited_s = world.lab.now() - there[0].sent_s
             most_s = world.config["limits"]["request_timeout"] + 0.5 + 60 * there[0].is_slow
             assert waited_s < most_s, f"limit: request_timeout has passed for\n  {there[0]}"
+
+    def _check_queue(self, lane, callers):
+        """Retries wait outside the bound, and so does one request that room is being kept for."""
+        world, now = self._world, self._world.lab.now()
+        fresh = [
+            caller
+            for caller in callers
+            if not caller.reached
+            and not any(world.was_troubled(name, caller.sent_s, now) for name in world.sims)
+        ]
+        queued = lane.queued - (len(callers) - len(fresh)) - 1
+        self._hold("the queue", callers, lambda c: _named(c["lanes"], lane.name)["queue"], queued)
 
 
 def _grouped(callers, key):

@@ -117,6 +117,9 @@ class World:
         replicas, rest = self.arguments(self.config)
         self.gateway = await lab.gateway(*replicas, **rest)
         await lab.until(lambda: all(map(_serves, self.gateway.status().replicas)))
+        # Nothing can tell that a replica with no peer was wrong from its very first canary.
+        if self.config["canary"]["enabled"]:
+            await lab.until(lambda: all(r.canary.answered for r in self.gateway.status().replicas))
 
     def _step(self):
         try:
