@@ -6,33 +6,16 @@ import pytest
 
 from backstay.gateway import request as request_module
 from tests.support import judge
+from tests.support.breaks import ENGINES, break_once, fleet
 from tests.support.gateway import CHAT, events, text_of, until
 from tests.support.scripted import DONE, delta
 
-ENGINES = ("vllm", "sglang", "llamacpp")
 USAGE = {"stream_options": {"include_usage": True}}
-NO_BREAKER = {"threshold": 10**6}
-
-
-async def fleet(lab, engine="vllm", count=2, config=None, **settings):
-    settings = {"token_gap_s": 0, "answer_tokens": 40, "reasoning_tokens": 12, **settings}
-    sims = [await lab.sim(engine=engine, **settings) for _ in range(count)]
-    return sims, await lab.gateway(*sims, breaker=NO_BREAKER, **(config or {}))
 
 
 async def broken_once(gateway, sims, body, fault="cut", after=5, path=CHAT, headers=None):
-    """Whichever replica gets the request breaks it, and the others are sound."""
-    for sim in sims:
-        sim.set_fault("livelock")
-    before = [sim.stats().requests for sim in sims]
-    reply = gateway.post(path, body, headers)
-    struck = await until(
-        lambda: [s for s, n in zip(sims, before, strict=True) if s.stats().requests > n]
-    )
-    for sim in sims:
-        sim.clear_fault()
-    struck[0].set_fault(fault, after_tokens=after, count=1)
-    return judge.hear((await reply).text)
+    reply = await break_once(sims, lambda: gateway.post(path, body, headers), fault, after)
+    return judge.hear(reply.text)
 
 
 async def test_the_judge_accepts_sampled_answers_and_sees_one_lost_character(lab):
@@ -61,7 +44,7 @@ async def test_an_answer_broken_at_any_token_equals_the_uncut_one(lab, engine, k
             assert heard.usage[key] == uncut.usage[key]
         record = gateway.records[-1]
         assert record.outcome == "good"
-        assert len(record.attempts) in ((2, 3) if kind == "reasoning" else (2,))
+        assert len(record.attempts) in ((2, 4) if kind == "reasoning" else (2,))
         assert record.output_tokens == uncut.usage["completion_tokens"]
 
 
@@ -72,9 +55,7 @@ async def test_a_sampled_answer_goes_on_from_exactly_what_was_sent(lab, engine, 
     for after in range(1, 30):
         body = judge.request(kind, f"Question {after}")
         heard = await broken_once(gateway, sims, body, after=after)
-        if not judge.is_whole(kind, body, heard, sims[0].settings):
-            # Text at once after such a seam is also what a template that drops reasoning gives.
-            assert judge.broke_as_reasoning_ended(body, heard, sims[0].settings)
+        assert judge.is_whole(kind, body, heard, sims[0].settings)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -111,23 +92,6 @@ async def test_sampled_json_is_never_nested_and_holding_saves_it(lab):
     assert (lost.text.count("{"), lost.finishes) == (1, [])
     held = await broken_once(gateway, sims, body, after=25, headers={"x-api-key": "holds"})
     assert judge.is_whole("JSON", body, held, sims[0].settings)
-
-
-@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
-async def test_the_other_apis_are_saved_only_by_holding(lab, path):
-    tenants = {"flows": {"keys": ["flows"]}, "holds": {"keys": ["holds"], "hold": "unsafe"}}
-    sims, gateway = await fleet(lab, config={"tenants": tenants})
-    body = {"model": "sim", "stream": True, "max_tokens": 99}
-    body |= (
-        {"input": "Hi"}
-        if "responses" in path
-        else {"messages": [{"role": "user", "content": "Hi"}]}
-    )
-    for key, outcome in (("flows", "bad"), ("holds", "good")):
-        for sim in sims:
-            sim.set_fault("cut", after_tokens=8, count=1)
-        await gateway.post(path, body, {"x-api-key": key})
-        assert gateway.records[-1].outcome == outcome
 
 
 async def test_several_choices_are_replayed_and_each_skips_what_was_sent(lab):
@@ -228,6 +192,27 @@ async def test_whitespace_at_the_seam_is_neither_lost_nor_doubled(lab, first, se
 async def test_a_stop_string_across_the_seam_is_honoured(lab, second, expected):
     heard, _ = await scripted_resume(lab, [delta("Go ST")], map(delta, second), stop="STOP")
     assert (heard.text, heard.finishes) == (expected, ["stop"])
+
+
+@pytest.mark.parametrize(
+    ("trial", "last", "text"),
+    [
+        (delta(reasoning="nk"), [delta("\n\n"), delta("So.")], "\n\nSo."),
+        (delta("nk"), [delta(reasoning="I think"), delta("Replayed.")], "Replayed."),
+    ],
+)
+async def test_text_right_after_reasoning_is_taken_only_if_a_trial_keeps_reasoning_open(
+    lab, trial, last, text
+):
+    engine = await lab.scripted()
+    gateway = await lab.gateway(engine, each={"engine": "vllm"})
+    reply = gateway.chat(stream=True)
+    for script in ([delta(reasoning="I think")], [delta(" that")], [trial]):
+        (await engine.next()).stream(*script)
+    (await engine.next()).stream(*last, delta(finish="stop"), DONE)
+    heard = judge.hear((await reply).text)
+    assert (heard.reasoning, heard.text, heard.finishes) == ("I think", text, ["stop"])
+    assert engine.seen[2].json["messages"][-1]["content"] == "<think>I th"
 
 
 async def test_an_answer_that_lacks_only_its_finish_is_not_asked_for_again(lab):

@@ -81,13 +81,6 @@ def _prompt(body, settings):
     return render(msgspec.convert(body, ChatBody), settings.engine).text
 
 
-def broke_as_reasoning_ended(body, heard, settings):
-    """Whether it ended in an error with all of its reasoning sent, and none of its text."""
-    said = _prompt(body, settings) + THINK_START + heard.reasoning
-    is_complete = Writer(said, _style(settings, True)).next().text == THINK_END
-    return bool(heard.error and heard.reasoning and not heard.text) and is_complete
-
-
 def is_whole(kind, body, heard, settings):
     if heard.error or (heard.roles, len(heard.ids), len(heard.finishes)) != (1, 1, 1):
         return False

@@ -24,6 +24,10 @@ MAX_HELD_BYTES = 2**20
 _OK = Verdict.OK
 _MOVES = (Verdict.MOVED, Verdict.STALLED)
 _BINARY = b"application/octet-stream"
+_LAST_EVENTS = {
+    "openai": DONE,
+    "anthropic": b'event: message_stop\ndata: {"type":"message_stop"}\n\n',
+}
 _VERDICTS = {
     401: Verdict.FAILED,  # the replica's key is wrong, which is not the caller's fault
     404: Verdict.MISSING,
@@ -78,6 +82,7 @@ class Attempt(Struct, eq=False):
     reason: str = ""  # for a verdict other than OK
     is_paused: bool = False
     was_lost: bool = False  # its connection was, as in a crash
+    differs: bool = False  # from what the caller has, and so was dropped
     _connection: Connection | None = None
     _connecting: asyncio.Task[None] | None = None
     _events: EventSplitter | None = None
@@ -114,7 +119,10 @@ class Attempt(Struct, eq=False):
         """End here. Unless the answer is whole, closing the connection stops the engine."""
         if verdict in _MOVES and self._events is not None and self.answer.lacks_only_its_end:
             self._end_stream(b"", b"")
-            return
+        else:
+            self._drop(verdict, reason)
+
+    def _drop(self, verdict: Verdict, reason: str) -> None:
         if self._connecting is not None:
             self._connecting.cancel()
         if self._connection is not None:
@@ -156,18 +164,25 @@ class Attempt(Struct, eq=False):
             for event in events:
                 kind = self.answer.read_event(event)
                 if kind is Event.END or kind is Event.ERROR:
-                    complete, last = True, event if kind is Event.END else b""
+                    complete, last = True, transcript.mend_last(event) if kind is Event.END else b""
                     break
                 if kind is TOKEN:
                     self._note_token(event)
                 data += transcript.take(event, kind)
                 if seam is not None and seam.stopped:
-                    self.stop(_OK)
-                    return
+                    break
         except Mismatch:
             if data:
                 self.owner.relay(self, data)
-            self.stop(Verdict.REJECTED, "made again, the answer came out differently")
+            # Finding out how an engine treats reasoning must not use up the request's attempts.
+            self.differs = True
+            verdict = Verdict.MOVED if seam and seam.is_about_reasoning else Verdict.REJECTED
+            self._drop(verdict, "made again, the answer came out differently")
+            return
+        if seam is not None and seam.stopped:
+            if data:
+                self.owner.relay(self, data)
+            self.stop(_OK)
             return
         if complete:
             self._end_stream(data, last)
@@ -267,7 +282,7 @@ class Attempt(Struct, eq=False):
             answer.finished and (last_event or answer.has_every_choice)
         )
         if is_whole and not (seam and seam.is_behind):
-            last_event = last_event or (DONE if self.api.shape == "openai" else b"")
+            last_event = last_event or _LAST_EVENTS.get(self.api.shape, b"")
             self.held = data + self.transcript.release(is_last=True) + last_event
             self._finish(_OK)
             return

@@ -7,6 +7,7 @@ from backstay.gateway.caller import Caller
 from backstay.wire import http
 from backstay.wire.apis import Api
 from backstay.wire.refusal import Refusal
+from backstay.wire.transcript import Transcript
 
 # Proxies commonly cut a connection after 60 s of silence.
 KEEP_ALIVE_S = 15.0
@@ -18,11 +19,11 @@ class Reply(Struct, eq=False):
     _observed: list[str]
     has_begun: bool = False
     _is_stream: bool = False
-    _sequence_number: int = 0
+    _transcript: Transcript | None = None
     sent_s: float = 0.0
 
     def relay(self, attempt: Attempt, data: bytes) -> None:
-        self._sequence_number = attempt.answer.sequence_number
+        self._transcript = attempt.transcript
         if self.has_begun:
             self.caller.write(data)
         else:
@@ -49,7 +50,8 @@ class Reply(Struct, eq=False):
             headers = http.refusal_headers(refusal)
             self.caller.reply(refusal.status, headers, self._api.error_body(refusal))
         elif self._is_stream:
-            self.caller.end(self._api.error_event(refusal, self._sequence_number))
+            blocks = self._transcript.blocks if self._transcript else None
+            self.caller.end(self._api.error_event(refusal, blocks.sequence_number if blocks else 0))
         else:
             self.caller.abort()  # half a JSON body has no way to carry an error
 

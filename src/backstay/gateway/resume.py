@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+from time import monotonic
 from typing import TYPE_CHECKING
 
+from backstay.gateway import sent_ids
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
 from backstay.policy.failover import Failover
@@ -12,12 +14,12 @@ from backstay.policy.ticket import Ticket
 from backstay.records.verdict import Verdict
 from backstay.wire.apis import Api
 from backstay.wire.body import Body
-from backstay.wire.continuation import CONTINUING_ENGINES
 
 if TYPE_CHECKING:
     from backstay.gateway.traffic import Traffic
 
 _COUNT_TIMEOUT_S = 1.0
+_IDS_TIMEOUT_S = 2.0
 
 
 def new_failover(traffic: "Traffic", tenant: str, api: Api, body: Body) -> Failover:
@@ -40,24 +42,23 @@ def plan(
         failover.transcript.unsaveable = "failover.resume is off"
     if not failover.note_break(link.replica, link.engine, attempt.reason):
         return False
-    if verdict is Verdict.REJECTED and not failover.note_refusal():
+    if (verdict is Verdict.REJECTED or attempt.differs) and not failover.note_refusal():
         return False
     if verdict is Verdict.FAILED and not attempt.tokens:
         failover.note_refusal()  # a template that cannot continue may say so with a 500
 
     def accepts(replica: Replica) -> bool:
         other = traffic.fleet.links.get(replica)
-        can_go_on = not failover.needs_continuing_engine or (
-            other is not None and other.engine in CONTINUING_ENGINES
+        return failover.suits(other.engine if other else None) and (
+            replica.version == failover.version
         )
-        return can_go_on and replica.version == failover.version
 
     ticket.accepts = accepts
     replicas = traffic.scheduler.catalog.serving.get((ticket.route[0], ticket.lane), [])
     engines = {traffic.fleet.links[r].engine for r in replicas if r.version == failover.version}
-    failover.choose(not engines.isdisjoint(CONTINUING_ENGINES))
-    if failover.needs_continuing_engine and not traffic.scheduler.able(ticket, now):
-        failover.choose(engines.issubset(CONTINUING_ENGINES))  # another kind can replay it now
+    failover.choose(not engines.isdisjoint(failover.engines or ()))
+    if failover.continues and failover.engines and not traffic.scheduler.able(ticket, now):
+        failover.choose(engines.issubset(failover.engines))  # another kind can replay it now
     return True
 
 
@@ -66,16 +67,32 @@ async def count_sent(
 ) -> None:
     """The continuation's prompt less the first one. Failing that, the count of events stands."""
     model = traffic.scheduler.catalog.models.get(ticket.route[0])
+    if failover.prompt_ids is not None:
+        await _find_ids(traffic, failover, ticket)
+        return
     if model is None:
         return
     try:
         with contextlib.suppress(TimeoutError):
+            api, body, longer = failover.bodies_to_count()
             async with asyncio.timeout(_COUNT_TIMEOUT_S):
                 before = await traffic.sizer.count(ticket, api, body, model)
-                after = await traffic.sizer.count(
-                    ticket, api, failover.next_body(failover.engine), model
-                )
+                after = await traffic.sizer.count(ticket, api, longer, model)
             if before.exact and after.exact and after.tokens > before.tokens:
                 failover.sent_tokens = after.tokens - before.tokens
     except Exception as error:  # the stream can do without
         log_bug(error)
+
+
+async def _find_ids(traffic: "Traffic", failover: Failover, ticket: Ticket) -> None:
+    """Without the ids of what was sent, the next attempt is a replay."""
+    ids = None
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_IDS_TIMEOUT_S):
+            for replica in traffic.scheduler.able(ticket, monotonic())[:1]:
+                link = traffic.fleet.links[replica]
+                ids = await sent_ids.find(link, ticket.route[0], failover.transcript)
+    if ids:
+        failover.sent_ids, failover.sent_tokens = ids, len(ids)
+    else:
+        failover.continues = False

@@ -85,6 +85,10 @@ class CompletionBody(Sampling, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 
 
+class DetokenizeBody(Struct):
+    tokens: tuple[int, ...] = ()
+
+
 def parse(body: bytes, shape: type[T]) -> T:
     try:
         try:

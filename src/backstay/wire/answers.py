@@ -15,6 +15,7 @@ from backstay.wire.apis import Api
 from backstay.wire.lenient import loads
 
 _ABNORMAL = ("abort", "error", "cancelled", "failed")
+_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _TAIL_BYTES = 1024
 _ABORT_MARK = re.compile(rb'[{,]\s*"finish_reason":\s*"abort"')
 _USAGE_MARK = re.compile(rb'[{,]\s*"(\w+_tokens)":\s*(\d{1,12})')
@@ -98,7 +99,6 @@ class Answer(Struct, gc=False):
     error_status: int | None = None
     was_aborted: bool = False
     error_body: bytes = b""
-    sequence_number: int = 0  # of the next event, in the Responses API
     _unfinished: set[object] = set()  # choices that have begun
     _finished: set[object] = set()
     _tail: bytes = b""
@@ -230,8 +230,6 @@ class Answer(Struct, gc=False):
         if kind == "response.failed":
             self.error = str(_inner(response, "error").get("message") or "no reason")[:500]
             return Event.ERROR
-        number = _count(value.get("sequence_number"))
-        self.sequence_number = 1 + (self.sequence_number if number is None else number)
         return TOKEN if kind.endswith(".delta") else Event.OTHER
 
     def _finish(self, index: object, reason: object) -> bool:
@@ -247,6 +245,8 @@ class Answer(Struct, gc=False):
     def _read_usage(self, usage: object) -> None:
         if isinstance(usage, dict):
             given = usage.get("input_tokens", usage.get("prompt_tokens", usage.get("total_tokens")))
+            if self._api.shape == "anthropic":  # which counts cached tokens apart from the rest
+                given = sum(_count(usage.get(name)) or 0 for name in ("input_tokens", *_CACHED))
             self.input_tokens = _count(given) or self.input_tokens
             self.output_tokens = _count(usage.get("output_tokens", usage.get("completion_tokens")))
 

@@ -57,17 +57,25 @@ class Seam(Struct):
     finished: set[int] = set()  # choices whose finish the caller has
     # For a continuation.
     goes_on_with: Kind | None = None
+    may_end_reasoning: bool = False  # since this engine is known to keep it open
+    is_trial: bool = False  # which finds that out, and of which nothing is sent
+    began_with: Kind | None = None
     whitespace: str = ""  # sent, but trimmed from the continuation's prompt
     tail: str = ""  # the end of the sent text, while a stop string may straddle the seam
     stops: tuple[str, ...] = ()
     earlier_tokens: int = 0
-    stopped: bool = False
+    stopped: str = ""  # by this string
     _withheld: str = ""
 
     @property
     def is_behind(self) -> bool:
         """Whether a replay has yet to say something that the caller has."""
         return any(index not in self.finished for index, _ in self.repeated)
+
+    @property
+    def is_about_reasoning(self) -> bool:
+        """Whether it is a trial, or met the text that calls for one."""
+        return self.is_trial or (self.goes_on_with, self.began_with) == ("reasoning", "content")
 
     def mend(self, chunk: dict[str, Any]) -> bool:
         """Change a chunk in place. False if nothing of it is left to send. Raises Mismatch."""
@@ -81,27 +89,32 @@ class Seam(Struct):
         chunk["choices"] = [c for c in choices if isinstance(c, dict) and self._mend_choice(c)]
         return bool(chunk["choices"] or usage)
 
+    def pass_on(self, index: int, texts: dict[Kind, str], *, ends: bool) -> dict[Kind, str]:
+        """What is new of each text. `ends` if no more of it follows. Raises Mismatch."""
+        texts = {k: self._skip_repeated((index, k), self._join(k, t)) for k, t in texts.items()}
+        if self.is_trial:
+            if ends or self.began_with:
+                raise Mismatch
+            return {}
+        if self.tail:
+            texts["content"] = self._watch_stops(texts.get("content", ""), ends)
+        if (ends or texts.get("content")) and any(i == index for i, _ in self.repeated):
+            raise Mismatch
+        return texts
+
     def _mend_choice(self, choice: dict[str, Any]) -> bool:
         index, output = index_of(choice), output_of(choice)
         if index in self.finished:
             return False
         output.pop("role", None)
+        choice.pop("prompt_token_ids", None)
         ends = bool(choice.get("finish_reason")) or has_more_than_text(choice)
-        texts = texts_of(output)
-        for kind, text in texts.items():
-            texts[kind] = self._skip_repeated((index, kind), self._join(kind, text))
-        if self.tail:
-            texts["content"] = self._watch_stops(texts.get("content", ""), ends)
-        if (ends or texts.get("content")) and any(i == index for i, _ in self.repeated):
-            raise Mismatch
+        texts = self.pass_on(index, texts_of(output), ends=ends)
         self._rewrite(output, texts, "content" if output is not choice else "text")
-        if self.stopped:
+        if self.stopped or self.is_trial:
             return False
-        return (
-            ends
-            or any(texts.values())
-            or bool(choice.get("logprobs") and not (texts or self.repeated))
-        )
+        is_silent_token = (choice.get("logprobs") or choice.get("token_ids")) and not texts
+        return ends or any(texts.values()) or bool(is_silent_token and not self.repeated)
 
     def _rewrite(self, output: dict[str, Any], texts: dict[Kind, str], content_key: str) -> None:
         if "content" in texts:
@@ -112,9 +125,14 @@ class Seam(Struct):
 
     def _join(self, kind: Kind, text: str) -> str:
         if kind == self.goes_on_with:
-            self.goes_on_with = None
-        elif self.goes_on_with is not None and not text.isspace():
-            raise Mismatch  # the template did not keep reasoning open, or opened it anew
+            self.goes_on_with, self.began_with = None, kind
+        elif self.goes_on_with is not None:
+            if text.isspace():
+                return text
+            self.began_with = kind
+            if not self.may_end_reasoning:
+                raise Mismatch  # the template may have closed the reasoning, or opened it anew
+            self.goes_on_with, self.whitespace = None, ""
         if not self.whitespace:
             return text
         pairs = zip(self.whitespace, text, strict=False)
@@ -137,7 +155,7 @@ class Seam(Struct):
         self._withheld += text
         joined = self.tail + self._withheld
         pairs = [(joined[start:], stop) for start in range(len(self.tail)) for stop in self.stops]
-        self.stopped = any(rest.startswith(stop) for rest, stop in pairs)
+        self.stopped = next((stop for rest, stop in pairs if rest.startswith(stop)), "")
         if self.stopped or (not ends and any(stop.startswith(rest) for rest, stop in pairs)):
             return ""
         self.tail = ""

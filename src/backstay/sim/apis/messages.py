@@ -29,6 +29,7 @@ _DELTAS = {
 class _Block(Struct):
     type: str
     text: str = ""
+    thinking: str = ""
     source: Any = None
     name: str = ""
     input: Any = None
@@ -110,7 +111,8 @@ def _as_message(turn: _Turn) -> Message:
     for block in turn.content:
         inner = [_Block("text", block.content)] if isinstance(block.content, str) else block.content
         parts += [Part(one.type, one.text, one.source) for one in inner or [block]]
-    return Message(role, parts, tool_calls=calls)
+    thought = "".join(block.thinking for block in turn.content)
+    return Message(role, parts, thought, tool_calls=calls)
 
 
 class _Message(Shape):

@@ -41,6 +41,7 @@ class _Item(Struct):
     type: str = "message"
     role: str = "user"
     content: str | list[Part] | None = None
+    status: str | None = None
     name: str = ""
     arguments: str = ""
     output: str | list[Part] | None = None
@@ -87,7 +88,7 @@ def accept(engine: Engine, dialect: Dialect, raw: bytes) -> Shape:
     choice = body.tool_choice
     chat = ChatBody(
         model=body.model,
-        messages=system + [_as_message(item) for item in items],
+        messages=system + _as_messages(items),
         max_tokens=body.max_output_tokens,
         stream=body.stream,
         temperature=body.temperature,
@@ -96,11 +97,25 @@ def accept(engine: Engine, dialect: Dialect, raw: bytes) -> Shape:
         response_format=ResponseFormat(wanted.type, SchemaSpec(wanted.schema)),
         cache_salt=body.cache_salt,
     )
+    if dialect.name == "vllm" and items[-1].status in ("in_progress", "incomplete"):
+        chat.continue_final_message, chat.add_generation_prompt = True, False
     return _Response(chat_job(engine, dialect, chat))
 
 
 def _as_spec(tool: _Tool) -> ToolSpec:
     return ToolSpec(Function(tool.name, tool.description, tool.parameters))
+
+
+def _as_messages(items: list[_Item]) -> list[Message]:
+    """Reasoning belongs to the assistant's message that follows it."""
+    messages: list[Message] = []
+    for before, item in zip([None, *items], items, strict=False):
+        message = _as_message(item)
+        if before and before.type == "reasoning" and message.role == "assistant":
+            parts = messages.pop().content
+            message.reasoning = "".join(p.text for p in parts) if isinstance(parts, list) else parts
+        messages.append(message)
+    return messages
 
 
 def _as_message(item: _Item) -> Message:

@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 from msgspec import Struct
 
-from backstay.sim.bodies import ChatBody, parse
+from backstay.sim.bodies import ChatBody, DetokenizeBody, parse
 from backstay.sim.connection import Reply, Request, json_reply
 from backstay.sim.dialects.dialect import Dialect, metrics_reply
 from backstay.sim.engine import Engine
@@ -27,10 +27,6 @@ _ERROR_TYPES = {
 class _TokenizeBody(Struct):
     content: str = ""
     with_pieces: bool = False
-
-
-class _DetokenizeBody(Struct):
-    tokens: tuple[int, ...] = ()
 
 
 def _error(refusal: Refusal) -> dict[str, object]:
@@ -137,7 +133,7 @@ def _tokenize(engine: Engine, request: Request) -> Reply:
 
 
 def _detokenize(engine: Engine, request: Request) -> Reply:
-    ids = parse(request.body, _DetokenizeBody).tokens
+    ids = parse(request.body, DetokenizeBody).tokens
     return json_reply({"content": "".join(map(token_text, ids))})
 
 

@@ -1,6 +1,6 @@
 """vLLM, with prompt token details and run-time LoRA switched on."""
 
-from backstay.sim.bodies import parse
+from backstay.sim.bodies import DetokenizeBody, parse
 from backstay.sim.connection import Reply, Request, json_reply
 from backstay.sim.dialects.dialect import (
     Adapter,
@@ -15,6 +15,7 @@ from backstay.sim.dialects.dialect import (
 from backstay.sim.engine import Engine
 from backstay.sim.kv import BLOCK_TOKENS
 from backstay.sim.refusal import Refusal
+from backstay.sim.tokenizer import token_text
 
 _VERSION = "0.35.0+sim"
 
@@ -83,6 +84,11 @@ def _success(adapter: Adapter, verb: str) -> Reply:
     return Reply(200, text.encode(errors="replace"), "text/plain")
 
 
+def _detokenize(engine: Engine, request: Request) -> Reply:
+    ids = parse(request.body, DetokenizeBody).tokens
+    return json_reply({"prompt": "".join(map(token_text, ids))})
+
+
 def _tokenize(engine: Engine, request: Request) -> Reply:
     return json_reply(tokenize_prompt_or_chat(engine, request) | {"token_strs": None})
 
@@ -99,6 +105,7 @@ DIALECT = Dialect(
         "GET /metrics": _metrics,
         "GET /v1/models": lambda e, _: json_reply({"object": "list", "data": model_cards(e)}),
         "POST /tokenize": _tokenize,
+        "POST /detokenize": _detokenize,
         "POST /v1/load_lora_adapter": _load,
         "POST /v1/unload_lora_adapter": _unload,
     },
