@@ -55,7 +55,7 @@ async def measure(gateway, cutter, kind, options):
         for after in options.after:
             cutter.cut_after, cutter.passed = opening + after, []
             heard = await ask(body)
-            if len(cutter.passed) > 1 or heard.error:
+            if len(cutter.passed) > 1 or heard.error:  # a short answer ends before its break
                 resumed += 1
                 lost += bool(heard.error)
                 continued += cutter.passed[-1].request != cutter.passed[0].request

@@ -144,6 +144,17 @@ async def test_an_answer_that_ends_at_the_seam_is_closed_properly(lab, path, fie
     assert (heard.text, heard.finishes, heard.usage["completion_tokens"]) == ("Go ST", [finish], 2)
 
 
+async def test_a_response_that_the_engine_never_announced_still_ends_with_an_id(lab):
+    def answer(exchange):
+        script = response_events("你", "好")[1:]
+        exchange.stream(*script) if exchange.path == RESPONSES else exchange.reply({}, 404)
+
+    gateway = await lab.gateway(await lab.scripted(answer), each={"engine": "llamacpp"})
+    reply = await gateway.post(RESPONSES, blocks.request(RESPONSES, limit=2))
+    heard = blocks.hear(RESPONSES, reply.text)
+    assert (heard.text, heard.finishes, len(heard.ids)) == ("你好", ["incomplete"], 1)
+
+
 async def test_a_schema_is_never_continued(lab):
     sims, gateway = await fleet(lab, reasoning_tokens=0)
     wanted = {"format": {"type": "json_schema", "name": "s", "schema": judge.SCHEMA}}

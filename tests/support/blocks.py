@@ -100,5 +100,6 @@ def _text(holder):
 
 
 def _usage(usage):
-    prompt = usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+    # llama.cpp leaves out `message_start` if its first token is part of a character.
+    prompt = usage.get("input_tokens", 0) + usage.get("cache_read_input_tokens", 0)
     return {"prompt_tokens": prompt, "completion_tokens": usage["output_tokens"]}

@@ -6,6 +6,7 @@ the next index, once the caller's blocks have been closed.
 """
 
 from collections.abc import Mapping
+from secrets import token_hex
 
 from backstay.wire.blocks import Blocks, Json, Step, framed, inner, step_of
 from backstay.wire.seam import Kind, Mismatch, Seam
@@ -53,7 +54,9 @@ class BlockSeam:
                 "output_tokens_details": {"reasoning_tokens": 0},
                 "total_tokens": input_tokens + output_tokens,
             }
-            response = self._response | {"output": self._items(), "usage": usage}
+            # llama.cpp gives no first event if its first token is part of a character.
+            response = self._response or {"id": f"resp_{token_hex(12)}", "object": "response"}
+            response = response | {"output": self._items(), "usage": usage}
             response["status"] = "completed" if stop else "incomplete"
             response["incomplete_details"] = None if stop else {"reason": "max_output_tokens"}
             # As vLLM and llama.cpp do. The `openai` client's helper raises without this event.
