@@ -5,7 +5,18 @@ import sys
 import typer
 
 from backstay import __version__
-from backstay.cli import check, demo, drain, quarantine, reload, replay, serve, sim, status
+from backstay.cli import (
+    check,
+    demo,
+    drain,
+    quarantine,
+    reload,
+    replay,
+    rollback,
+    serve,
+    sim,
+    status,
+)
 from backstay.records.problem import Problem
 
 app = typer.Typer(
@@ -38,6 +49,7 @@ app.command(epilog=status.EXAMPLE)(status.status)
 app.command(epilog=drain.EXAMPLE)(drain.drain)
 app.command(epilog=drain.UNDRAIN_EXAMPLE)(drain.undrain)
 app.command(epilog=reload.EXAMPLE)(reload.reload)
+app.command(epilog=rollback.EXAMPLE)(rollback.rollback)
 app.command(epilog=quarantine.EXAMPLE)(quarantine.quarantine)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)

@@ -41,13 +41,15 @@ def status(admin: Admin = None, state: State = None, as_json: AsJson = False) ->
 
 
 def show(console: Console, report: "StatusReport") -> None:
-    uptime = timedelta(seconds=max(0, int(time.time() - report.started_s)))
+    uptime = _since(report.started_s)
     verdict = (
         _text("ready", "green") if report.ready else _text(f"NOT READY: {report.reason}", "red")
     )
     console.print(_text(f"Backstay {report.version}, up {uptime}: ") + verdict)
     if report.gateway:
         _replicas(console, report.gateway)
+        _domains(console, report.gateway)
+        _splits(console, report.gateway)
         _lanes(console, report.gateway)
         _tenants(console, report.gateway, report.totals)
     if report.totals:
@@ -74,7 +76,13 @@ def _replicas(console: Console, gateway: "GatewayStatus") -> None:
         for replica in gateway.replicas
     ]
     _table(console, ["Replica", "Engine", "State"], ["Requests", "Tokens", "Waiting", "KV"], rows)
+    lost = {name for outage in gateway.outages for name in outage.replicas}
+    for outage in gateway.outages:
+        what = f"{outage.kind} {outage.name} is lost, with its {len(outage.replicas)} replica(s)"
+        console.print(_text(f"{what}, for {_since(outage.since_s)}: {outage.reason}", "red"))
     for replica in gateway.replicas:
+        if replica.name in lost:
+            continue
         if replica.reason:
             console.print(_text(f"{replica.name} is {replica.state}: {replica.reason}", "yellow"))
         elif replica.canary and replica.canary.state == "unknown":
@@ -90,6 +98,40 @@ def _replicas(console: Console, gateway: "GatewayStatus") -> None:
     _table(console, ["Model"], ["Replicas ready"], models)
 
 
+def _domains(console: Console, gateway: "GatewayStatus") -> None:
+    rows = [
+        (
+            f"{domain.kind} {domain.name}" + (" (near)" if domain.is_near else ""),
+            "lost" if domain.is_lost else "up" if domain.ready else "none ready",
+            _of(domain.ready, domain.replicas),
+            domain.requests_in_flight,
+        )
+        for domain in sorted(gateway.domains, key=lambda domain: domain.name)
+        if domain.kind != "node" or domain.replicas > 1
+    ]
+    _table(console, ["Domain", "State"], ["Replicas ready", "Requests"], rows)
+
+
+def _splits(console: Console, gateway: "GatewayStatus") -> None:
+    rows = [
+        (
+            split.model,
+            (own.name or "(none)") + (" (earlier)" if own.name == (split.earlier or "") else ""),
+            f"{own.weight:g}",
+            f"{own.share * 100:.3g}%",
+            _of(own.ready, own.replicas),
+        )
+        for split in gateway.splits
+        for own in split.versions
+    ]
+    _table(console, ["Model", "Version"], ["Weight", "Share", "Replicas ready"], rows)
+    for split in gateway.splits:
+        if split.rolled_back_s is not None:
+            what = f"{split.model} is rolled back to {split.rolled_back_to}"
+            mend = "`backstay rollback --undo` ends that"
+            console.print(_text(f"{what}, for {_since(split.rolled_back_s)}; {mend}", "yellow"))
+
+
 def _lanes(console: Console, gateway: "GatewayStatus") -> None:
     rows = [
         (
@@ -101,6 +143,9 @@ def _lanes(console: Console, gateway: "GatewayStatus") -> None:
         for lane in gateway.lanes
     ]
     _table(console, ["Lane"], ["Longest prompt", "Running", "Queued"], rows)
+    for lane in gateway.lanes:
+        if lane.shed:
+            console.print(_text(f"{lane.name} has shed {lane.shed:,} request(s) for lost capacity"))
 
 
 def _tenants(console: Console, gateway: "GatewayStatus", totals: "Totals | None") -> None:
@@ -147,6 +192,10 @@ def _cell(value: object) -> str:
     if value is None:
         return "?"
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _since(unix_s: float) -> timedelta:
+    return timedelta(seconds=max(0, int(time.time() - unix_s)))
 
 
 def _of(used: int, limit: int | None) -> str:

@@ -115,6 +115,45 @@ def _aliases(config: Config, origins: Origins) -> _Faults:
             yield Fault(place, f"this is also an alias of {other}; keep it for one model")
 
 
+def _fallbacks(config: Config, origins: Origins) -> _Faults:
+    for name, model in config.models.items():
+        place: Place = ("models", name, "fallback")
+        if model.fallback is None:
+            continue
+        if not (model.fallback.model or model.fallback.message):
+            yield Fault(place, "there is nothing to fall back on; set model, message or both")
+        elif model.fallback.model in (name, *model.aliases):
+            yield Fault((*place, "model"), "this is the model itself; name another")
+
+
+def _versions(config: Config, origins: Origins) -> _Faults:
+    known = {replica.version for replica in config.replicas}
+    for name, model in config.models.items():
+        place: Place = ("models", name, "versions")
+        versions = [((*place, i, "name"), own) for i, own in enumerate(model.versions)]
+        for at, first in _repeats((at, own.name) for at, own in versions):
+            yield Fault(at, f"this version is also on {origins.mention(first)}; list it once")
+        for at, own in versions:
+            if own.weight and own.name not in known:
+                mend = "give a replica that `version`, or make the weight 0"
+                yield Fault(at, f"no replica has the version {own.name}; {mend}")
+        if versions and not any(own.weight for own in model.versions):
+            yield Fault(place, "every weight is 0; give one version a weight")
+
+
+def _location(config: Config, origins: Origins) -> _Faults:
+    zone, region = config.location.zone, config.location.region
+    if region and all(replica.region != region for replica in config.replicas):
+        text = f"no replica is in the region {region}; put one in it, or remove this key"
+        yield Fault(("location", "region"), text)
+    elif zone and not region:
+        regions = {replica.region for replica in config.replicas if replica.zone == zone}
+        if len(regions) != 1:
+            cause = "several regions have a" if regions else "no replica is in the"
+            mend = "set location.region too" if regions else "mend it, or set location.region too"
+            yield Fault(("location", "zone"), f"{cause} zone {zone}; {mend}")
+
+
 def _tokenizers(config: Config, origins: Origins) -> _Faults:
     for name, model in config.models.items():
         path = model.tokenizer or ""
@@ -233,6 +272,9 @@ _CHECKS: dict[Callable[[Config, Origins], _Faults], tuple[str, ...]] = {
     _pools: ("replicas", "lanes"),
     _keys: ("tenants",),
     _aliases: ("models",),
+    _fallbacks: ("models",),
+    _versions: ("models", "replicas"),
+    _location: ("location", "replicas"),
     _tokenizers: ("models",),
     _server_tls: ("tls",),
     _replica_tls: ("replicas",),

@@ -17,6 +17,7 @@ from backstay.config.values import (
     Seconds,
     Secret,
     Url,
+    Weight,
 )
 
 EngineName = Literal["vllm", "sglang", "llamacpp", "ollama", "openai"]
@@ -103,13 +104,13 @@ class Replica(Section):
     pool: Name = "default"
     """The pool that lanes choose it by."""
     version: Name | None = None
-    """The model's version, shown in status."""
+    """The version of its model. Traffic is split by it, and a stream resumes only within it."""
     node: Name | None = None
-    """Its machine, shown in status."""
+    """Its machine. Replicas on one node may fail together."""
     zone: Name | None = None
-    """Its site, shown in status."""
+    """Its site. Replicas in one zone may fail together."""
     region: Name | None = None
-    """Its region, shown in status."""
+    """Its group of zones, which may fail together."""
 
     @property
     def label(self) -> str:
@@ -124,6 +125,13 @@ class Fallback(Section):
     """A fixed answer for when no model can."""
 
 
+class Version(Section):
+    name: Name
+    """A `version` that replicas have."""
+    weight: Weight
+    """Its share of the model's traffic, against the other weights. With 0 it is a standby."""
+
+
 class Model(Section):
     aliases: list[Name] = []
     """Other names that callers may ask for."""
@@ -132,6 +140,16 @@ class Model(Section):
     image_tokens: Count = 1024
     """What one picture, sound or file in a prompt counts as."""
     fallback: Fallback | None = None
+    versions: list[Version] = []
+
+
+class Location(Section):
+    zone: Name | None = None
+    """The gateway's own zone, whose replicas it prefers."""
+    region: Name | None = None
+    """The gateway's own region, which it prefers next. By default that of its zone."""
+    far_share: float = Field(default=0.05, gt=0, le=0.5)
+    """The share of requests that the other zones get between them while the near one has room."""
 
 
 class Rate(Section):
@@ -282,6 +300,7 @@ class Config(Section):
     cors: Cors = Cors()
     headers: Headers = Headers()
     replicas: list[Replica] = Field(min_length=1)
+    location: Location = Location()
     models: dict[Name, Model] = {}
     tenants: dict[Name, Tenant] = {}
     limits: Limits = Limits()

@@ -21,13 +21,15 @@ from backstay.console.guard import Refusal, refusal
 from backstay.console.metrics import Scrape
 from backstay.console.report import StatusReport, why_not_ready
 from backstay.records.reload import Reloaded
-from backstay.records.status import GatewayStatus
+from backstay.records.status import GatewayStatus, SplitStatus
 
 _INDEX = f"""Backstay {__version__}, admin port
 
 /api/status        replicas, lanes, tenants and totals
 /api/drain         POST: stop new requests to a replica
 /api/undrain       POST: let it take them again
+/api/rollback      POST: send a model's new requests to its earlier version
+/api/rollback/undo POST: split them by weight again
 /api/reload        POST: apply the config file anew
 /metrics           Prometheus metrics
 /healthz           whether the control process is alive
@@ -129,6 +131,18 @@ def admin_app(
     async def undrain(replica: str) -> Response:
         """Let a drained replica take requests again."""
         return _outcome(await adviser.undrain(replica))
+
+    split = changed | {200: _documented(SplitStatus, "The model's split, as it now is.")}
+
+    @app.post("/api/rollback", responses=split)
+    async def rollback(model: str | None = None, to: str | None = None) -> Response:
+        """Send all of a model's new requests to its earlier version, or to the version `to`."""
+        return _outcome(await adviser.roll_back(model, to))
+
+    @app.post("/api/rollback/undo", responses=split)
+    async def undo_rollback(model: str | None = None) -> Response:
+        """Split a model's requests by the config's weights again."""
+        return _outcome(await adviser.undo_rollback(model))
 
     @app.post(
         "/api/quarantine/clear",

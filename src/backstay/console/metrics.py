@@ -18,7 +18,14 @@ from backstay import __version__
 from backstay.console.tally import Histograms, Labels, Tally
 from backstay.records.advice import DRAIN
 from backstay.records.canary import CanaryState
-from backstay.records.status import BreakerState, GatewayStatus, LaneStatus, ReplicaStatus
+from backstay.records.status import (
+    BreakerState,
+    DomainStatus,
+    GatewayStatus,
+    LaneStatus,
+    ReplicaStatus,
+    VersionStatus,
+)
 
 _GATEWAY: list[tuple[str, str, Callable[[GatewayStatus], float | None]]] = [
     ("ready", "1 if a replica can serve and the gateway is not stopping.", lambda g: g.ready),
@@ -48,6 +55,16 @@ _LANE: list[tuple[str, str, Callable[[LaneStatus], float | None]]] = [
     ("queued", "The lane's requests that are waiting.", lambda lane: lane.queued),
     ("max_queued", "The size of the lane's queue.", lambda lane: lane.queue),
 ]
+_DOMAIN: list[tuple[str, str, Callable[[DomainStatus], float]]] = [
+    ("lost", "1 if the node, zone or region is lost.", lambda d: d.is_lost),
+    ("replicas", "Its replicas.", lambda d: d.replicas),
+    ("replicas_ready", "Its replicas that take requests.", lambda d: d.ready),
+    ("requests_in_flight", "Requests that the gateway has on it.", lambda d: d.requests_in_flight),
+]
+_VERSION: list[tuple[str, str, Callable[[VersionStatus], float]]] = [
+    ("share_ratio", "The version's intended share of new sessions.", lambda v: v.share),
+    ("replicas_ready", "The version's replicas that take requests.", lambda v: v.ready),
+]
 
 
 @dataclass(frozen=True)
@@ -65,6 +82,7 @@ class Scrape:
         if self.gateway:
             yield from _live(self.gateway)
             yield from _canaries(self.gateway)
+            yield from _placement(self.gateway)
         if self.tally:
             yield from _counted(self.tally)
             about = "Torn or corrupt parts of the journal that were skipped."
@@ -124,6 +142,28 @@ def _canaries(gateway: GatewayStatus) -> Iterator[Metric]:
     about = "Times that the replica was taken out for wrong answers."
     yield _counter(
         "canary_quarantines", about, ["replica"], {(n,): c.quarantines for n, c in known}
+    )
+
+
+def _placement(gateway: GatewayStatus) -> Iterator[Metric]:
+    domains: dict[Labels, DomainStatus] = {(d.kind, d.name): d for d in gateway.domains}
+    by = ["kind", "domain"]
+    for name, about, of_domain in _DOMAIN:
+        yield _gauge(f"domain_{name}", about, by, [(k, of_domain(d)) for k, d in domains.items()])
+    about = "Times that it was lost, other than with a wider domain."
+    yield _counter("domain_outages", about, by, {k: d.outages for k, d in domains.items()})
+    shed: dict[Labels, int] = {(lane.name,): lane.shed for lane in gateway.lanes}
+    yield _counter("lane_shed", "Requests of low priority shed for lost capacity.", ["lane"], shed)
+    for name, about, of_version in _VERSION:
+        values = [
+            ((s.model, v.name or ""), of_version(v)) for s in gateway.splits for v in s.versions
+        ]
+        yield _gauge(f"version_{name}", about, ["model", "version"], values)
+    yield _gauge(
+        "model_rolled_back",
+        "1 while an operator's rollback is in force.",
+        ["model"],
+        [((split.model,), split.rolled_back_to is not None) for split in gateway.splits],
     )
 
 

@@ -15,9 +15,8 @@ class Drains:
         self.advice = Advice()
 
     def advise(self, advice: Advice) -> None:
-        if advice.number > self.advice.number:
-            self.advice = advice
-            self.apply()
+        self.advice = advice
+        self.apply()
 
     def apply(self) -> None:
         traffic, drains = self._traffic, self.advice.drains

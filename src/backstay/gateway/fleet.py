@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
@@ -62,6 +62,10 @@ class Link:
         self.outages = 0  # times that it may have restarted
         self.woken = asyncio.Event()
 
+    @property
+    def alive_s(self) -> float:
+        return max(self.polled_s, self.heard_s)
+
     async def ask(self, path: str, body: bytes | None) -> Reply:
         # An engine's readings may wait for its batch. Its readiness does not.
         self.asked_s = (
@@ -74,6 +78,14 @@ class Link:
             self.asked_s = math.inf
 
 
+class Watcher(Protocol):
+    """Follows the replicas that are in a failure domain."""
+
+    def note_poll(self, link: Link) -> None: ...
+
+    def hold_line(self, replica: Replica, level: int, line: str) -> None: ...
+
+
 class Fleet:
     def __init__(
         self, config: Config, scheduler: Scheduler, on_change: Callable[[Replica], None]
@@ -82,6 +94,7 @@ class Fleet:
             replica: Link(own, replica)
             for own, replica in zip(config.replicas, scheduler.replicas, strict=True)
         }
+        self.watcher: Watcher | None = None
         self._catalog = scheduler.catalog
         self._on_change = on_change
         self._interval_s = config.poll_interval
@@ -159,6 +172,8 @@ class Fleet:
             await self._poll(link)
             self._polled.set()
             self._polled.clear()
+            if replica.domains and self.watcher:
+                self.watcher.note_poll(link)
             self._on_change(replica)
             await asyncio.sleep(min(_HURRIED_S, self._interval_s))
             if not replica.capacity.wants_reading(replica.slots, monotonic()):
@@ -234,14 +249,18 @@ class Fleet:
             link.answered_s = {k: v for k, v in link.answered_s.items() if k in models}
             self._catalog.rebuild()
 
-    @staticmethod
-    def _set_state(link: Link, state: ReplicaState, reason: str) -> None:
+    def _set_state(self, link: Link, state: ReplicaState, reason: str) -> None:
         replica = link.replica
         if state != replica.state:
             link.outages += state in ("down", "loading")
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
             level = logging.INFO if state == "ready" else logging.WARNING
-            log.log(level, "replica %r is %s: %s", replica.name, state, detail)
+            line = f"replica {replica.name!r} is {state}: {detail}"
+            is_first_sight = replica.state == "unknown" and state == "ready"
+            if replica.domains and self.watcher and not is_first_sight:
+                self.watcher.hold_line(replica, level, line)
+            else:
+                log.log(level, "%s", line)
             if state == "ready" and replica.state in ("down", "loading"):
                 replica.breaker.reset()  # its failures were those of the process before it
             elif state in ("down", "loading") and replica.state in ("ready", "silent"):

@@ -15,15 +15,19 @@ from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
 from backstay.gateway.canaries import Canaries
 from backstay.gateway.drains import Drains
+from backstay.gateway.outages import OutageWatch
 from backstay.gateway.reload import Reloads
 from backstay.gateway.routes import Routes
 from backstay.gateway.traffic import Traffic
+from backstay.gateway.versions import Versions
 from backstay.records.advice import Advice
 from backstay.records.problem import Problem
 from backstay.records.request import RequestRecord
 from backstay.records.status import GatewayStatus
+from backstay.wire.refusal import Refusal
 
 _BACKLOG = 4096
+_SHED_RETRY_S = 5
 _DRAIN_STEP_S = 0.02
 _LAST_WORDS_S = 0.5  # for the errors that end a drain to leave
 
@@ -38,6 +42,8 @@ class Gateway:
         self._traffic = Traffic(config, secret, record, self._sweep_s)
         self._callers = Callers(Routes(config, self._traffic), limits, len(config.tenants))
         self._drains = Drains(self._traffic)
+        self._versions = Versions(self._traffic.scheduler)
+        self._outages = OutageWatch(self._traffic)
         self._reloads = Reloads(self._traffic)
         self._tls = _server_context(config.tls) if config.tls else None
         self.canaries = Canaries(self._traffic)
@@ -76,14 +82,20 @@ class Gateway:
             warnings=[
                 *traffic.sizer.warnings.values(),
                 *self._drains.warnings(),
+                *self._versions.warnings(),
                 *self.canaries.warnings(),
             ],
             quarantined=status.of_quarantine(traffic.quarantine, monotonic()),
             advice_number=self._drains.advice.number,
+            domains=self._outages.domains(),
+            outages=self._outages.outages(),
+            splits=self._versions.splits(),
         )
 
     def advise(self, advice: Advice) -> None:
-        self._drains.advise(advice)
+        if advice.number > self._drains.advice.number:
+            self._versions.roll_back(advice.rollbacks)
+            self._drains.advise(advice)
 
     def pardon(self, fingerprint: str) -> None:
         self._traffic.quarantine.entries.pop(fingerprint, None)
@@ -138,9 +150,20 @@ class Gateway:
                 for caller in list(self._callers.open):
                     caller.sweep(now)
                 self._traffic.sweep(now)
+                self._outages.sweep(now)
+                self._shed(now)
                 self._reloads.sweep(now)
             except Exception as error:  # deadlines must outlive a bug
                 log_bug(error)
+
+    def _shed(self, now: float) -> None:
+        message = "Replicas are out, and higher priorities have the rest. Try again shortly."
+        scheduler = self._traffic.scheduler
+        for ticket in scheduler.shed(now):
+            # Each refusal dispatches, which may have started a later one.
+            if ticket.owner is not None and ticket.replica is None:
+                scheduler.lanes[ticket.lane].shed += 1
+                ticket.owner.refuse(Refusal("overloaded", message, retry_after_s=_SHED_RETRY_S))
 
 
 def _sweep_s(config: Config) -> float:

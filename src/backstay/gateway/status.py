@@ -58,6 +58,7 @@ def of_lane(lane: Lane) -> LaneStatus:
         queued=lane.waiting,
         queue=lane.queue_limit,
         pools=sorted(lane.pools),
+        shed=lane.shed,
     )
 
 

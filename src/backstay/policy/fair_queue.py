@@ -11,9 +11,7 @@ import heapq
 import itertools
 from collections.abc import Container, Iterator, Mapping
 
-from backstay.policy.ticket import Ticket
-
-Route = tuple[str, int]
+from backstay.policy.ticket import Route, Ticket
 
 _MOST_IDLE_ACCOUNTS = 4096
 
@@ -51,6 +49,7 @@ class FairQueue:
         self._level = 0  # the account of the last tenant served
         self._order = itertools.count()
         self.size = 0
+        self.unaged: Container[str] = ()  # models for which waiting raises no priority
 
     def __iter__(self) -> Iterator[Ticket]:
         lines = [line for share in self._shares.values() for line in share.lines.values()]
@@ -66,7 +65,7 @@ class FairQueue:
         share = self._shares.get(tenant)
         if share is None:
             share = self._shares[tenant] = _Share(ticket.priority, self._level)
-        line = share.lines.get(ticket.route) or share.lines.setdefault(ticket.route, _Line())
+        line = share.lines.get(ticket.line) or share.lines.setdefault(ticket.line, _Line())
         if user not in line.by_user:
             line.by_user[user] = {}
             served = share.users[user] = max(share.users.get(user, 0), share.level)
@@ -84,7 +83,8 @@ class FairQueue:
                 if route in blocked:
                     continue
                 waited_s = now - next(iter(line.tickets)).queued_s
-                priority = max(0, share.priority - int(waited_s / self._ageing_s))
+                lift = 0 if route[0] in self.unaged else int(waited_s / self._ageing_s)
+                priority = max(0, share.priority - lift)
                 user_served, ticket = self._next_in(share, line)
                 rank = (priority, share.served, user_served, ticket.queued_s)
                 if best_rank is None or rank < best_rank:
@@ -98,7 +98,7 @@ class FairQueue:
         self._level = share.served = max(self._level, share.served)
         # The level creeps up with each turn, or a stream of new names would keep it still, and
         # whoever had been served once would wait for ever.
-        users = len(share.lines[ticket.route].by_user)
+        users = len(share.lines[ticket.line].by_user)
         share.level = max(share.level + max(1, ticket.tokens) / (users + 1), share.users[user])
         self.charge(ticket, ticket.tokens)
         self.remove(ticket)
@@ -114,14 +114,14 @@ class FairQueue:
         """False if it was not waiting here."""
         tenant, user = ticket.caller
         share = self._shares.get(tenant)
-        line = share.lines.get(ticket.route) if share else None
+        line = share.lines.get(ticket.line) if share else None
         if share is None or line is None or ticket not in line.tickets:
             return False
         del line.tickets[ticket], line.by_user[user][ticket]
         if not line.by_user[user]:
             del line.by_user[user]
         if not line.tickets:
-            del share.lines[ticket.route]
+            del share.lines[ticket.line]
         elif len(line.turns) > 2 * len(line.by_user) + 16:
             line.turns = [(share.users[name], next(self._order), name) for name in line.by_user]
             heapq.heapify(line.turns)

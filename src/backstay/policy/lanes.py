@@ -2,10 +2,10 @@
 
 from backstay.config.schema import Config
 from backstay.config.schema import Lane as LaneConfig
-from backstay.policy.fair_queue import FairQueue, Route
+from backstay.policy.fair_queue import FairQueue
 from backstay.policy.limit import Limit
 from backstay.policy.reservation import Reservation
-from backstay.policy.ticket import Ticket
+from backstay.policy.ticket import Route, Ticket
 
 # With no lanes configured, nothing that an engine would have queued should be refused.
 _ONLY_LANE = LaneConfig(name="default", queue=4096)
@@ -31,12 +31,15 @@ class Lane:
         self.reservations: dict[Route, Reservation] = {}
         self.running = 0
         self.waiting = 0  # in the queue, returning or reserving
+        self.queued_s: dict[tuple[str, int], float] = {}  # the latest, by model and priority
+        self.shed = 0  # for lost capacity
 
     def reconfigure(self, fresh: "Lane") -> None:
         """Take the settings of `fresh`, and keep the requests."""
         fresh.queue, fresh.returning = self.queue, self.returning
         fresh.reservations = self.reservations
         fresh.running, fresh.waiting = self.running, self.waiting
+        fresh.queued_s, fresh.shed = self.queued_s, self.shed
         for name, value in vars(fresh).items():
             setattr(self, name, value)
 

@@ -7,6 +7,7 @@ from backstay.config.schema import Config
 from backstay.config.schema import Replica as ReplicaConfig
 from backstay.policy.breaker import Breaker
 from backstay.policy.capacity import Capacity
+from backstay.policy.domains import domains_of, site_of
 from backstay.policy.limit import Limit
 from backstay.records.engine import ServedModel
 from backstay.records.status import ReplicaState
@@ -22,6 +23,9 @@ class Replica:
         self.pool = own.pool
         self.state: ReplicaState = "unknown"
         self.version = own.version
+        self.domains = domains_of(own)
+        self.site = site_of(self.domains)
+        self.chosen_turn = -1  # so that equally idle replicas take requests in turn
         # Why it gets no new request although it is up, by who decided so.
         self.exclusions: dict[str, str] = {}
         # Kept through an outage, so that its models are unavailable rather than unheard of.
@@ -45,10 +49,15 @@ class Replica:
     def reconfigure(self, fresh: "Replica") -> None:
         """Take the settings of `fresh`, and keep all that is known and in flight."""
         self.pool, self.version = fresh.pool, fresh.version
+        self.domains, self.site = fresh.domains, fresh.site
         self.batch_limit, self.short_room = fresh.batch_limit, fresh.short_room
         self.capacity.reconfigure(fresh.capacity)
         self.breaker.threshold = fresh.breaker.threshold
         self.breaker.cooldown_s = fresh.breaker.cooldown_s
+
+    @property
+    def is_in_service(self) -> bool:
+        return self.state == "ready" and not self.exclusions and self.breaker.state != "open"
 
     def has_room(self, is_long: bool, slots: int, tokens: int) -> bool:
         if not self.slots:

@@ -25,13 +25,13 @@ def choose(replicas: list[Replica], ticket: Ticket, turn: int, now: float) -> Re
     nearby = replicas[turn : turn + _MOST_COMPARED]
     nearby += replicas[: min(turn, _MOST_COMPARED - len(nearby))]
     best = min(nearby, key=_TOKENS)
-    if _serves(best, "ready", ticket, now) and _takes(best, ticket):
+    if _serves(best, "ready", ticket, now) and takes(best, ticket):
         return best
     others = able(replicas[turn:] + replicas[:turn], ticket, now)
-    return min((other for other in others if _takes(other, ticket)), key=_TOKENS, default=None)
+    return min((other for other in others if takes(other, ticket)), key=_TOKENS, default=None)
 
 
-def _takes(replica: Replica, ticket: Ticket) -> bool:
+def takes(replica: Replica, ticket: Ticket) -> bool:
     if replica.reservations and not may_pass(ticket, replica):
         return False
     if ticket.is_suspect and replica.has_suspect:

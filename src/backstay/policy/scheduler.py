@@ -4,17 +4,19 @@ A ticket goes from `submit` to a replica, at once or through its lane's queue, a
 `release`. Nothing here awaits or calls back: after any change, `dispatch` says who starts.
 """
 
+from collections.abc import Mapping
 from operator import attrgetter
 
 from backstay.config.schema import Config
-from backstay.policy import routing
+from backstay.policy import routing, shedding
 from backstay.policy.catalog import Catalog
-from backstay.policy.fair_queue import Route
 from backstay.policy.lanes import Lane, build_lanes
 from backstay.policy.limit import Limit
+from backstay.policy.outages import Outages
+from backstay.policy.placement import Placement
 from backstay.policy.replica import Replica
 from backstay.policy.reservation import Reservation, note_leaving, note_passing
-from backstay.policy.ticket import Ticket
+from backstay.policy.ticket import Route, Ticket
 from backstay.wire.refusal import Refusal, invalid
 
 # A replica that is out for less than this costs those who wait for it nothing.
@@ -28,6 +30,9 @@ class Scheduler:
         self.replicas = [Replica(own, config) for own in config.replicas]
         self.lanes = build_lanes(config)
         self.catalog = Catalog(config, self.replicas, self.lanes)
+        self.outages = Outages(self.replicas)
+        self.placement = Placement(config, self.catalog, self.outages)
+        self._pick_router()
         self.running = self.waiting = 0
         self._concurrency = Limit("global_concurrency", limits.global_concurrency, limits.observe)
         self._turn = 0
@@ -44,6 +49,14 @@ class Scheduler:
             lane.reconfigure(fresh_lane)
         self._concurrency, self._observes = fresh._concurrency, fresh._observes
         self.catalog.reconfigure(config, replicas)
+        self.outages.reconfigure(replicas)
+        self.placement.reconfigure(config)
+        self._pick_router()
+
+    def roll_back(self, versions: Mapping[str, str]) -> None:
+        """By model, and all that there are. It holds for waiting tickets too."""
+        self.placement.roll_back(versions)
+        self._pick_router()
 
     def submit(self, ticket: Ticket, now: float) -> Ticket | None:
         """Start a ticket (it then has a replica) or queue it. Returns one shed to make room.
@@ -57,6 +70,8 @@ class Scheduler:
             return None
         if not self.able(ticket, now):
             raise unavailable(ticket.route[0])
+        ticket.version = self.placement.version(self._candidates(ticket), ticket, now)
+        lane.queued_s[ticket.route[0], ticket.priority] = now
         shed = None
         if lane.queue.size >= lane.queue_limit:
             shed = lane.queue.victim(ticket)
@@ -75,8 +90,12 @@ class Scheduler:
         return shed
 
     def start_spare(self, ticket: Ticket, now: float) -> bool:
-        """Start a ticket only on room that nobody is waiting for."""
+        """Start a ticket only on room that nobody is waiting for, and never on a second version."""
         lane = self.lanes[ticket.lane]
+        if self.placement.splits and not self.placement.keeps_version(
+            self._candidates(ticket), ticket, now
+        ):
+            return False
         return not self.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now)
 
     def resubmit(self, ticket: Ticket, now: float) -> None:
@@ -115,8 +134,8 @@ class Scheduler:
         elif ticket in lane.returning:
             del lane.returning[ticket]
             self._count_waiting(lane, -1)
-        elif (reservation := lane.reservations.get(ticket.route)) and reservation.ticket is ticket:
-            lane.reservations.pop(ticket.route).end()
+        elif (reservation := lane.reservations.get(ticket.line)) and reservation.ticket is ticket:
+            lane.reservations.pop(ticket.line).end()
             self._count_waiting(lane, -1)
         elif lane.queue.remove(ticket):
             self._count_waiting(lane, -1)
@@ -147,8 +166,38 @@ class Scheduler:
                     found.append(ticket)
         return found
 
+    def shed(self, now: float) -> list[Ticket]:
+        """Waiting tickets to refuse for lost capacity. Call it regularly: it also ends ageing
+        for a model that is short of replicas, and starts it again."""
+        found = []
+        for index, lane in enumerate(self.lanes):
+            shedding.forget_old(lane, now)
+            models = {model for model, _ in lane.queued_s}
+            models.update(ticket.route[0] for ticket in lane.queue)
+            short = lane.queue.unaged = {m for m in models if self._is_short(m, index, now)}
+            found += [ticket for model in short for ticket in shedding.victims(lane, model, now)]
+        return found
+
     def able(self, ticket: Ticket, now: float) -> list[Replica]:
         return routing.able(self._candidates(ticket), ticket, now)
+
+    def _eligible(self, ticket: Ticket, now: float) -> list[Replica]:
+        return self.placement.eligible(self._candidates(ticket), ticket, now)
+
+    def _pick_router(self) -> None:
+        """Once, so that a fleet with no domain and no split pays nothing (benchmarks/cost)."""
+        self._choose = self.placement.choose if self.placement.is_needed else routing.choose
+
+    def _is_short(self, model: str, lane: int, now: float) -> bool:
+        """Whether a replica that would be taking this traffic is out."""
+        pools, split = self.lanes[lane].pools, self.placement.split_of(model)
+        # One that has been down since the start has not said what it serves.
+        return any(
+            (model in replica.models or (replica.state == "down" and not replica.models))
+            and (shedding.is_out(replica, now) or replica in self.outages.cut_off)
+            for replica in self.replicas
+            if replica.pool in pools and (split is None or split.share(replica.version))
+        )
 
     def _check_answers(self, ticket: Ticket, lane: Lane) -> None:
         candidates = self._candidates(ticket)
@@ -181,11 +230,11 @@ class Scheduler:
         for ticket in (*lane.returning, *(held.ticket for held in lane.reservations.values())):
             if len(started) < most and self._is_open(index) and self._start(ticket, lane, now):
                 if lane.returning.pop(ticket, False) is False:
-                    lane.reservations.pop(ticket.route).end()
+                    lane.reservations.pop(ticket.line).end()
                 self._count_waiting(lane, -1)
                 started.append(ticket)
         for route, held in lane.reservations.items():
-            able = self.able(held.ticket, now)
+            able = self._eligible(held.ticket, now)
             if able and held.replica not in able:
                 held.end()
                 lane.reservations[route] = Reservation(held.ticket, min(able, key=_TOKENS))
@@ -199,22 +248,23 @@ class Scheduler:
                 self._count_waiting(lane, -1)
                 started.append(head)
             elif not self._reserve(head, lane, now):
-                blocked.add(head.route)
+                blocked.add(head.line)
 
     def _reserve(self, ticket: Ticket, lane: Lane, now: float) -> bool:
         """Step a request that is too large for the room there is out of the others' way."""
-        if ticket.route in lane.reservations:
+        if ticket.line in lane.reservations:
             return False
-        open_to_small = [r for r in self.able(ticket, now) if r.has_room(ticket.lane > 0, 1, 1)]
+        eligible = self._eligible(ticket, now)
+        open_to_small = [r for r in eligible if r.has_room(ticket.lane > 0, 1, 1)]
         if not open_to_small:
             return False
         replica = min(open_to_small, key=_TOKENS)
-        lane.reservations[ticket.route] = Reservation(ticket, replica)
+        lane.reservations[ticket.line] = Reservation(ticket, replica)
         lane.queue.serve(ticket)
         return True
 
     def _start(self, ticket: Ticket, lane: Lane, now: float) -> bool:
-        replica = routing.choose(self._candidates(ticket), ticket, self._turn, now)
+        replica = self._choose(self._candidates(ticket), ticket, self._turn, now)
         if replica is None:
             return False
         if replica.reservations:

@@ -10,6 +10,9 @@ from backstay.policy.replica import Replica
 
 PRIORITIES = {"high": 0, "normal": 1, "low": 2}
 
+# Tickets that wait for the same replicas: a model, a context length and, in a split, a version.
+Route = tuple[str, int] | tuple[str, int, str]
+
 
 class Ticket(Struct, eq=False):
     caller: Caller
@@ -28,3 +31,9 @@ class Ticket(Struct, eq=False):
     passed: list[tuple[Any, int]] | None = None  # reservations, and the tokens it took from each
     unable_s: float | None = None  # since when no replica could have served it
     is_suspect: bool = False  # of crashing an engine, until it makes progress
+    draw: str = ""  # picks its version, if it has no session or user
+    version: str = ""  # that it queued for
+
+    @property
+    def line(self) -> Route:
+        return (*self.route, self.version) if self.version else self.route

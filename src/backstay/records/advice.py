@@ -10,6 +10,12 @@ class Drain(Struct, frozen=True):
     move: bool = False  # take its running requests elsewhere, rather than let them finish
 
 
+class Rollback(Struct, frozen=True):
+    version: str
+    since_s: float  # Unix time
+
+
 class Advice(Struct, frozen=True):
     number: int = 0  # the gateway ignores one that is no higher than the last
     drains: dict[str, Drain] = {}  # by replica name
+    rollbacks: dict[str, Rollback] = {}  # by model name

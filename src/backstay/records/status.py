@@ -11,6 +11,7 @@ from backstay.records.engine import Load, ServedModel
 ReplicaState = Literal["unknown", "ready", "loading", "silent", "down"]
 BreakerState = Literal["closed", "open", "probing"]
 CapacitySource = Literal["configured", "reported", "learned"]
+DomainKind = Literal["region", "zone", "node"]
 
 
 class ReplicaStatus(Struct):
@@ -44,6 +45,7 @@ class LaneStatus(Struct):
     queued: int
     queue: int
     pools: list[str] = []  # of the replicas that it uses
+    shed: int = 0  # requests refused for lost capacity, since the gateway started
 
 
 class TenantStatus(Struct):
@@ -57,6 +59,43 @@ class QuarantinedRequest(Struct):
     fingerprint: str
     tenant: str
     left_s: float
+
+
+class DomainStatus(Struct):
+    kind: DomainKind
+    name: str  # after those that hold it, as in `eu/dc-a`
+    is_lost: bool  # by itself, or with a wider one
+    is_near: bool  # the gateway prefers it
+    replicas: int
+    ready: int
+    requests_in_flight: int
+    outages: int  # its own, since the gateway started
+
+
+class Outage(Struct):
+    """A lost domain that is not part of a wider lost one."""
+
+    kind: DomainKind
+    name: str
+    since_s: float  # Unix time
+    reason: str  # that of one of its replicas
+    replicas: list[str]
+
+
+class VersionStatus(Struct):
+    name: str | None  # None for replicas that have no version
+    weight: float
+    share: float  # of new sessions, with any rollback in force
+    replicas: int
+    ready: int
+
+
+class SplitStatus(Struct):
+    model: str
+    versions: list[VersionStatus]
+    earlier: str | None  # where a rollback goes, unless it names a version
+    rolled_back_to: str | None = None
+    rolled_back_s: float | None = None  # Unix time
 
 
 class GatewayStatus(Struct):
@@ -74,3 +113,6 @@ class GatewayStatus(Struct):
     records_lost: int = 0  # dropped because the journal could not take them
     advice_number: int = 0  # of the last advice that it took
     quarantined: list[QuarantinedRequest] = []
+    domains: list[DomainStatus] = []
+    outages: list[Outage] = []
+    splits: list[SplitStatus] = []

@@ -86,7 +86,7 @@ class StateFolder:
         return stored.strip().decode()
 
     def advice(self) -> Advice:
-        """The drains that were last stored."""
+        """The drains and rollbacks that were last stored."""
         with self._explained():
             stored = self._read("drains.json", _MOST_DRAINS_BYTES)
         if stored is None:
@@ -98,11 +98,11 @@ class StateFolder:
                 return msgspec.json.decode(drains.advice, type=Advice)
         except (msgspec.DecodeError, UnicodeError):
             raise Problem(
-                f"{path} is damaged; restore it, or delete it to undrain every replica"
+                f"{path} is damaged; restore it, or delete it to undo every drain and rollback"
             ) from None
         raise Problem(
             f"{path} has format {drains.format}, and this Backstay reads up to {DRAINS_FORMAT}; "
-            "upgrade Backstay, or delete it to undrain every replica"
+            "upgrade Backstay, or delete it to undo every drain and rollback"
         )
 
     def store_advice(self, advice: Advice) -> None:
