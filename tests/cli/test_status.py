@@ -11,6 +11,7 @@ from rich.console import Console
 from backstay.cli.status import show
 from backstay.console.report import StatusReport, Totals
 from backstay.records.problem import Problem
+from backstay.records.status import Outage
 from backstay.runtime.admin_client import NoAnswer, fetch_status
 from tests.console.samples import gateway_status, replica_status
 from tests.support.serve import BACKSTAY, serve
@@ -113,3 +114,11 @@ def test_the_token_comes_from_the_environment_or_else_the_state_folder(tmp_path,
             assert fetch_status(address, tmp_path) == report()
         finally:
             server.shutdown()
+
+
+def test_an_outage_is_one_line_in_place_of_its_replicas_own():
+    replicas = [replica_status(name, state="down", reason="refused") for name in "abc"]
+    outage = Outage("zone", "eu/[red]x", 0, "refused", ["a", "b"])
+    text = shown(report(gateway=gateway_status(replicas=replicas, outages=[outage])))
+    assert "zone eu/[red]x is lost, with its 2 replica(s)" in text
+    assert (text.count("is down"), "c is down" in text) == (1, True)

@@ -6,6 +6,11 @@ from cryptography.hazmat.primitives import serialization
 
 ONE = "replicas: [http://a]\n"
 POOLS = "replicas: [{url: 'http://a', pool: x}, {url: 'http://b', pool: y}]\n"
+PLACED = (
+    "replicas: [{url: 'http://a', version: 1.10, zone: z, region: eu},"
+    " {url: 'http://b', zone: z, region: us}]\n"
+)
+VERSIONS = PLACED + "models:\n  m:\n    versions:\n"
 DIGEST = hashlib.sha256(b"k").hexdigest()
 
 
@@ -36,6 +41,24 @@ DIGEST = hashlib.sha256(b"k").hexdigest()
         (ONE + "tenants: {a: {keys: 'sha256:abc'}}", "2: tenants.a.keys[0]", "64 hex"),
         (ONE + "models: {a: {aliases: b}, b: }", "2: models.a.aliases[0]", "a model's name"),
         (ONE + "models: {a: {aliases: c}, b: {aliases: c}}", "2: models.b.aliases[0]", "of a"),
+        (ONE + "models: {a: {fallback: {}}}", "2: models.a.fallback", "set model, message"),
+        (ONE + "models: {a: {fallback: {model: a}}}", "2: models.a.fallback.model", "itself"),
+        (
+            ONE + "models: {a: {aliases: b, fallback: {model: b}}}",
+            "2: models.a.fallback.model",
+            "itself",
+        ),
+        (VERSIONS + "    - {name: 1.1, weight: 1}", "5: models.m.versions[0].name", "no replica"),
+        (VERSIONS + "    - {name: 1.10, weight: 0}", "4: models.m.versions", "every weight is 0"),
+        (VERSIONS + "    - {name: 1.10, weight: -1}", "5: models.m.versions[0].weight", "0"),
+        (
+            VERSIONS + "    - {name: 1.10, weight: 1}\n" * 2,
+            "6: models.m.versions[1].name",
+            "line 5",
+        ),
+        (PLACED + "location: {zone: y}", "2: location.zone", "no replica is in the zone y"),
+        (PLACED + "location: {zone: z}", "2: location.zone", "several regions"),
+        (PLACED + "location: {region: ap}", "2: location.region", "no replica"),
         (ONE + "models: {a: {tokenizer: ./gone}}", "2: models.a.tokenizer", "no folder"),
         (ONE + "limits:\n  body_memory: 1MB", "3: limits.body_memory", "below max_body_size"),
         (ONE + "limits:\n  max_body_size: 1GB", "3: limits.max_body_size", "below max_body_size"),
@@ -58,6 +81,9 @@ def test_settings_that_clash_are_refused_with_their_line(errors, text, start, ph
 @pytest.mark.parametrize(
     "text",
     [
+        ONE + "models: {a: {fallback: {model: b}}, b: {fallback: {message: Sorry}}}",
+        VERSIONS + "    - {name: gone, weight: 0}\n    - {name: 1.10, weight: 1}",
+        PLACED + "location: {zone: y, region: eu}",
         ONE + "listen: 0\nadmin: {listen: 0}",
         ONE + "listen: 0.0.0.0:80\nallow_unauthenticated: true",
         ONE + "listen: 0.0.0.0:80\ntenants: {a: {keys: [k, k]}}",

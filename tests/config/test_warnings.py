@@ -70,7 +70,7 @@ def test_only_a_key_written_out_in_the_file_counts_as_plain_text(tmp_path, monke
     assert warning.startswith("tenants.t.keys[2]: in the file as plain text")
 
 
-@pytest.mark.parametrize("name", ["isolation.yaml", "tenants.yaml"])
+@pytest.mark.parametrize("name", ["domains.yaml", "isolation.yaml", "tenants.yaml"])
 def test_the_examples_have_no_weak_setting(name, monkeypatch):
     monkeypatch.setenv("CHAT_KEY", KEY + "1")
     monkeypatch.setenv("BATCH_KEY", KEY + "2")

@@ -58,3 +58,24 @@ def test_drains_that_cannot_be_read_are_not_taken_for_none(tmp_path, stored, sai
     (tmp_path / "drains.json").write_text(stored)
     with pytest.raises(Problem, match=said):
         StateFolder(tmp_path).advice()
+
+
+def test_drains_stored_before_there_were_rollbacks_are_read(tmp_path):
+    stored = '{"format":1,"advice":{"number":3,"drains":{"a":{"since_s":1,"move":false}}}}'
+    (tmp_path / "drains.json").write_text(stored)
+    advice = StateFolder(tmp_path).advice()
+    assert (list(advice.drains), advice.rollbacks) == (["a"], {})
+
+
+@pytest.mark.parametrize(
+    ("model", "version", "said"),
+    [("x", None, "no model is named 'x'"), (None, None, "no earlier"), ("m", "9", "version '9'")],
+)
+async def test_a_rollback_with_nowhere_to_go_is_refused_and_not_stored(
+    tmp_path, model, version, said
+):
+    async def call(advice):
+        return PAIR
+
+    assert said in (await Adviser(StateFolder(tmp_path), call).roll_back(model, version)).message
+    assert not StateFolder(tmp_path).advice().number

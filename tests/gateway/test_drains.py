@@ -1,5 +1,9 @@
+import pytest
+
 from backstay.records.advice import Advice, Drain
-from tests.support.gateway import code
+from tests.support import judge
+from tests.support.gateway import CHAT, code
+from tests.support.virtual import run
 
 
 def exclusions(gateway):
@@ -36,3 +40,25 @@ async def test_only_newer_advice_is_taken_and_it_replaces_all_the_old(lab):
     gateway.gateway.advise(Advice(3, {"b": Drain(0), "gone": Drain(0)}))
     assert exclusions(gateway) == [[], ["drain"]]
     assert "'gone' is drained but not in the config" in gateway.status().warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "resume", "verdicts"),
+    [
+        ("text", {}, True, ["moved", "ok"]),
+        ("text", {"version": "2"}, True, ["ok"]),
+        ("text", {}, False, ["ok"]),
+        ("JSON", {}, True, ["ok"]),
+    ],
+)
+def test_a_drain_moves_only_a_stream_that_will_survive_it(kind, other, resume, verdicts):
+    async def scenario(lab):
+        a, b = await lab.sim(), await lab.sim()
+        gateway = await lab.gateway(a, {"url": b.url, **other}, failover={"resume": resume})
+        reply = gateway.post(CHAT, body := judge.request(kind))
+        await lab.until(lambda: a.stats().generated_tokens > 5)
+        gateway.gateway.advise(Advice(1, {"a": Drain(0, move=True)}))
+        assert judge.is_whole(kind, body, judge.hear((await reply).text), a.settings)
+        assert [verdict for _, verdict in gateway.verdicts()] == verdicts
+
+    run(scenario)

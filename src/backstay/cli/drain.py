@@ -23,7 +23,8 @@ Name = Annotated[str, typer.Argument(help="The replica, as `backstay status` nam
 def drain(
     name: Name,
     move: Annotated[
-        bool, typer.Option("--move", help="Take its running requests to other replicas now.")
+        bool,
+        typer.Option("--move", help="Take to other replicas the requests that can go on there."),
     ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Drain it even if it is a model's last replica.")
@@ -48,9 +49,10 @@ def drain(
         report = {"ok": not left, "replica": name, "drained": True, "requests_in_flight": left}
         typer.echo(json.dumps(report, indent=2))
     elif left:
+        mend = "" if move else ", or add --move"
         typer.echo(
             f"{name!r} is drained, but {left} of its requests still run after {timeout_s:g} s; "
-            "run this again to wait longer, or add --move"
+            f"run this again to wait longer{mend}"
         )
     else:
         typer.echo(f"{name!r} is drained, and nothing runs on it.")

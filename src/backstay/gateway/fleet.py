@@ -137,6 +137,13 @@ class Fleet:
         for link in self.links.values():
             link.pool.sweep(now)
 
+    def tell(self, replica: Replica, level: int, line: str) -> None:
+        """Log a replica's failure or recovery, unless it turns out to be its whole domain's."""
+        if replica.domains and self.watcher:
+            self.watcher.hold_line(replica, level, line)
+        else:
+            log.log(level, "%s", line)
+
     def hurry(self, now: float) -> None:
         """Requests are waiting: ask the replicas that might take more."""
         if now - self._hurried_s >= _HURRIED_S:
@@ -257,11 +264,10 @@ class Fleet:
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
             level = logging.INFO if state == "ready" else logging.WARNING
             line = f"replica {replica.name!r} is {state}: {detail}"
-            is_first_sight = replica.state == "unknown" and state == "ready"
-            if replica.domains and self.watcher and not is_first_sight:
-                self.watcher.hold_line(replica, level, line)
+            if replica.state == "unknown" and state == "ready":
+                log.info("%s", line)
             else:
-                log.log(level, "%s", line)
+                self.tell(replica, level, line)
             if state == "ready" and replica.state in ("down", "loading"):
                 replica.breaker.reset()  # its failures were those of the process before it
             elif state in ("down", "loading") and replica.state in ("ready", "silent"):

@@ -154,6 +154,7 @@ class Gateway:
                     caller.sweep(now)
                 self._traffic.sweep(now)
                 self._outages.sweep(now)
+                self._drains.move_requests()
                 self._shed(now)
                 self._reloads.sweep(now)
             except Exception as error:  # deadlines must outlive a bug

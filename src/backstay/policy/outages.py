@@ -16,6 +16,7 @@ from backstay.policy.replica import Replica
 
 STALL = "stall"  # its key in a replica's exclusions
 _SETTLE_S = 0.5
+_DOUBT_COMES_S = 1.0  # after a failed attempt, if its replica is down
 _LONGEST_UNTOLD_S = 8.0  # a replica that flaps must not hide the news
 
 
@@ -42,6 +43,7 @@ class Outages:
         self.told: dict[Domain, float] = {}  # the outages, and when each began
         self.losses = Counter[Domain]()
         self._standing: dict[Replica, _Standing] = {}
+        self._alive_s: dict[Replica, float] = {}
         self._lost: dict[Domain, float] = {}
         self._changed_s = -math.inf
         self._untold_s: float | None = None
@@ -54,6 +56,7 @@ class Outages:
                 self.members.setdefault(domain, []).append(replica)
         self._standing = {r: self._standing.get(r, _Standing.STARTING) for r in replicas}
         self.doubted = {r: since_s for r, since_s in self.doubted.items() if r in self._standing}
+        self._alive_s = {r: self._alive_s.get(r, -math.inf) for r in replicas}
         self.cut_off.intersection_update(replicas)
         self.told = {d: since_s for d, since_s in self.told.items() if d in self.members}
         self.losses = Counter({domain: self.losses[domain] for domain in self.members})
@@ -63,6 +66,7 @@ class Outages:
         before = self._standing.get(replica)
         if before is None:
             return set()
+        self._alive_s[replica] = alive_s
         if alive_s > self.doubted.get(replica, math.inf):
             del self.doubted[replica]
         is_mute |= before is _Standing.MUTE and replica in self.doubted
@@ -112,6 +116,12 @@ class Outages:
         self.losses.update(news.lost)
         self._untold_s = None
         return news
+
+    def has_outlived(self, replica: Replica, failed_s: float, now: float) -> bool:
+        """Whether a neighbour's failure at `failed_s` seems to have spared it."""
+        if replica in self.doubted:
+            return False
+        return self._alive_s[replica] > failed_s or now - failed_s >= _DOUBT_COMES_S
 
     def is_lost(self, domain: Domain) -> bool:
         """As far as has been told, by itself or as part of a wider one."""

@@ -73,7 +73,17 @@ class Placement:
             version = split.pick(self._key(ticket), versions)
             able = [replica for replica in able if (replica.version or "") == version]
         # A doubt is brief, so it does not take a session off its version.
-        return _without(able, self._outages.doubted)
+        able = _without(able, self._outages.doubted)
+        if ticket.avoid and able:
+            # A dead zone has all the room, and would use up a retry's attempts in a millisecond.
+            least = min(_failed_domains(replica, ticket) for replica in able)
+            able = [
+                replica
+                for replica in able
+                if _failed_domains(replica, ticket) == least
+                or self._outages.has_outlived(replica, ticket.queued_s, now)
+            ]
+        return able
 
     def choose(
         self, replicas: list[Replica], ticket: Ticket, turn: int, now: float
@@ -86,10 +96,9 @@ class Placement:
             return None
         traffic = ticket.route[0], ticket.lane
         ranks = nearness.ranks(traffic, roomy) if nearness else {}
-        left = {domain for replica in ticket.avoid for domain in replica.domains}
 
         def rank(replica: Replica) -> tuple[int, ...]:
-            shared = len(left.intersection(replica.domains))
+            shared = _failed_domains(replica, ticket) if ticket.avoid else 0
             distance = ranks.get(replica.site, 0)
             return replica in doubted, shared, distance, replica.tokens, replica.chosen_turn
 
@@ -107,6 +116,11 @@ class Placement:
             return f"user\n{tenant}\n{user}"
         ticket.draw = ticket.draw or str(next(self._draws))
         return ticket.draw
+
+
+def _failed_domains(replica: Replica, ticket: Ticket) -> int:
+    """How many of its domains hold a replica that the request has failed on."""
+    return sum(any(domain in left.domains for left in ticket.avoid) for domain in replica.domains)
 
 
 def _without(replicas: list[Replica], suspected: Container[Replica]) -> list[Replica]:
