@@ -98,7 +98,7 @@ def test_a_zone_that_goes_dark_is_left_as_one_and_loses_no_answer(how):
         assert max(reply.duration_s for reply in replies) < replies[0].duration_s + 2 + 2
         assert max(len(record.attempts) for record in gateway.records) == 2
         assert outages(gateway) == [("zone", "eu/x", list("abc"))]
-        assert len([line for line in warnings(lab) if "has stalled" not in line]) == 1
+        assert len(warnings(lab)) == 1
         for sim in sims[:3]:
             sim.clear_fault()
             sim.reconnect()

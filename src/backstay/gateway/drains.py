@@ -5,14 +5,11 @@ import time
 from time import monotonic
 
 from backstay.gateway.attempt import Attempt
+from backstay.gateway.moves import safe_places
 from backstay.gateway.race import Race
-from backstay.gateway.recovery import request_of
 from backstay.gateway.traffic import Traffic
-from backstay.policy.retry import MOST_ATTEMPTS
 from backstay.records.advice import DRAIN, Advice, Drain
 from backstay.records.verdict import Verdict
-from backstay.wire.apis import CHAT
-from backstay.wire.continuation import CONTINUING_ENGINES, can_continue
 
 log = logging.getLogger("backstay.gateway")
 
@@ -44,7 +41,7 @@ class Drains:
         for link in list(self._traffic.fleet.links.values()):
             if (drain := self.advice.drains.get(link.replica.name)) and drain.move:
                 for attempt in list(link.attempts):
-                    if attempt in link.attempts and self._survives_move(attempt):
+                    if attempt in link.attempts and _survives_move(attempt):
                         attempt.stop(Verdict.MOVED, "an operator drained it")
 
     def warnings(self) -> list[str]:
@@ -55,25 +52,10 @@ class Drains:
             if name not in known
         ]
 
-    def _survives_move(self, attempt: Attempt) -> bool:
-        if isinstance(attempt.owner, Race):
-            return True  # its other attempt goes on
-        traffic, request = self._traffic, request_of(attempt)
-        if not attempt.could_move or len(request.tries.records) + 1 >= MOST_ATTEMPTS:
-            return False
-        if request.failover is None or not request.failover.transcript.has_begun:
-            return not attempt.flowing
-        transcript, body = request.failover.transcript, request.body
-        # Whether reasoning can be continued depends on the model's template.
-        if transcript.unsaveable or not transcript.text("content"):
-            return False
-        if not (traffic.config.failover.resume and body and can_continue(request.api, body)):
-            return False
-        return request.api is not CHAT or any(
-            other.version == attempt.link.replica.version
-            and traffic.fleet.links[other].engine in CONTINUING_ENGINES
-            for other in traffic.scheduler.able(request.ticket, monotonic())
-        )
+
+def _survives_move(attempt: Attempt) -> bool:
+    """A race's other attempt goes on."""
+    return isinstance(attempt.owner, Race) or bool(safe_places(attempt, monotonic()))
 
 
 def _reason(drain: Drain) -> str:

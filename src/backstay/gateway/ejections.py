@@ -11,11 +11,13 @@ from backstay.gateway import recovery
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.fleet import Link
+from backstay.gateway.moves import safe_places
 from backstay.gateway.paces import PaceReader
 from backstay.gateway.probe import probe
 from backstay.gateway.race import Race
 from backstay.policy.ejection import SLOW, Standing
 from backstay.policy.pace import Pace, expected_s, is_quicker_to_move
+from backstay.policy.retry import MOST_ATTEMPTS
 from backstay.policy.sparing import UP, can_spare
 from backstay.policy.stalls import is_warm
 from backstay.records.verdict import Verdict
@@ -153,7 +155,16 @@ class Ejections:
         if isinstance(attempt.owner, Race) or standing.slow_pace is None:
             return False
         request = recovery.request_of(attempt)
-        if request.body is None or not recovery.can_move_safely(request, attempt, now):
+        ticket = request.ticket
+        # Half of its attempts are kept for real failures.
+        if request.body is None or len(request.tries.records) >= MOST_ATTEMPTS // 2:
+            return False
+        if attempt.is_paused or not any(
+            other.is_in_service
+            and other not in ticket.avoid
+            and other.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
+            for other in safe_places(attempt, now)
+        ):
             return False
         made: float = attempt.tokens
         if not attempt.is_stream:

@@ -93,8 +93,7 @@ class Hedges:
             passed=None,
             avoid=(attempt.link.replica, *strained),
         )
-        others = traffic.scheduler.able(spare, now)
-        is_fit = any(other.state == "ready" and not other.exclusions for other in others)
+        is_fit = any(other.is_in_service for other in traffic.scheduler.able(spare, now))
         if is_fit and traffic.scheduler.start_spare(spare, now):
             self._policy.spend()
             Race(request, attempt, spare).start(now)

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from backstay.gateway import endings, resume
 from backstay.gateway.attempt import Attempt
 from backstay.policy.poison import QUARANTINE_S
-from backstay.policy.retry import MOST_ATTEMPTS, SAME_REPLICA_PAUSE_S
+from backstay.policy.retry import SAME_REPLICA_PAUSE_S
 from backstay.records.verdict import Verdict
-from backstay.wire.continuation import CONTINUING_ENGINES, can_continue
 
 if TYPE_CHECKING:
     from backstay.gateway.request import Request
@@ -37,32 +36,6 @@ def could_move(request: "Request") -> bool:
         for other in request.traffic.scheduler.able(
             replace(request.ticket, avoid=(own,)), monotonic()
         )
-    )
-
-
-def can_move_safely(request: "Request", attempt: Attempt, now: float) -> bool:
-    """For a move that is only a choice: the answer must survive it, and start at once."""
-    traffic, ticket, own = request.traffic, request.ticket, attempt.link.replica
-    if attempt.is_paused or len(request.tries.records) >= MOST_ATTEMPTS // 2:
-        return False
-    others = [
-        other
-        for other in traffic.scheduler.able(replace(ticket, avoid=(*ticket.avoid, own)), now)
-        if other.state == "ready"
-        and not other.exclusions
-        and other.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
-    ]
-    failover = request.failover
-    if failover is None or not failover.transcript.has_begun:
-        return bool(others) and not attempt.flowing
-    transcript = failover.transcript
-    # Whether reasoning can be continued depends on the model's template.
-    is_safe = transcript.text("content") and not transcript.unsaveable
-    if not (is_safe and traffic.config.failover.resume and request.body):
-        return False
-    return can_continue(request.api, request.body) and any(
-        other.version == own.version and traffic.fleet.links[other].engine in CONTINUING_ENGINES
-        for other in others
     )
 
 

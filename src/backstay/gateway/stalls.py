@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 _SOURCE = "stall"
 
-log = logging.getLogger("backstay.gateway")
-
 
 class _Watch:
     def __init__(self) -> None:
@@ -79,7 +77,8 @@ class Stalls:
         has_stalled = was_probing and link.stall_rule.has_stalled(silence, timeout_s, now)
         if has_stalled and any(attempt.could_move for attempt in waiting):
             reason = f"it made no token for {now - since_s:.1f} s"
-            log.warning("replica %r has stalled: %s", link.replica.name, reason)
+            line = f"replica {link.replica.name!r} has stalled: {reason}"
+            self._traffic.fleet.tell(link.replica, logging.WARNING, line)
             link.replica.exclusions[_SOURCE] = reason
             self._move(link, list(link.attempts), Verdict.STALLED, reason)
 
@@ -121,5 +120,6 @@ class Stalls:
             if reply.status < 500 and reply.status != 429:
                 watch.probe, watch.moved_s = None, monotonic()
                 if link.replica.exclusions.pop(_SOURCE, None):
-                    log.info("replica %r makes tokens again", link.replica.name)
+                    line = f"replica {link.replica.name!r} makes tokens again"
+                    self._traffic.fleet.tell(link.replica, logging.INFO, line)
                     self._traffic.dispatch()

@@ -16,6 +16,7 @@ from backstay.gateway.sizer import Sizer
 from backstay.gateway.stalls import Stalls
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.catalog import Model
+from backstay.policy.ejection import SLOW
 from backstay.policy.limit import Limit
 from backstay.policy.poison import Quarantine
 from backstay.policy.replica import Replica
@@ -92,7 +93,7 @@ class Traffic:
     def can_serve(self, now: float) -> bool:
         return not self.stopping and any(
             replica.state in ("ready", "silent")
-            and not replica.exclusions
+            and replica.exclusions.keys() <= {SLOW}
             and (replica.breaker.allows(EVERYBODY, now) or replica.breaker.state == "probing")
             for replica in self.scheduler.replicas
         )

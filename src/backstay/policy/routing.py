@@ -2,19 +2,31 @@
 
 from operator import attrgetter
 
+from backstay.policy.ejection import SLOW
 from backstay.policy.replica import Replica
 from backstay.policy.reservation import may_pass
 from backstay.policy.ticket import Ticket
 
 # The best of this many is as good as the best of a thousand, and costs the same in any fleet.
 _MOST_COMPARED = 16
+# A state, and the exclusions put up with. A later tier serves only what no earlier one could.
+_TIERS: tuple[tuple[str, set[str]], ...] = (("ready", set()), ("ready", {SLOW}), ("silent", set()))
 _TOKENS = attrgetter("tokens")
 
 
 def able(replicas: list[Replica], ticket: Ticket, now: float) -> list[Replica]:
     """Those that could serve the request if they had room."""
-    ready = [replica for replica in replicas if _serves(replica, "ready", ticket, now)]
-    return ready or [replica for replica in replicas if _serves(replica, "silent", ticket, now)]
+    for state, exclusion in _TIERS:
+        found = [
+            replica
+            for replica in replicas
+            if replica.state == state
+            and replica.exclusions.keys() <= exclusion
+            and _serves(replica, ticket, now)
+        ]
+        if found:
+            return found
+    return []
 
 
 def choose(replicas: list[Replica], ticket: Ticket, turn: int, now: float) -> Replica | None:
@@ -25,7 +37,12 @@ def choose(replicas: list[Replica], ticket: Ticket, turn: int, now: float) -> Re
     nearby = replicas[turn : turn + _MOST_COMPARED]
     nearby += replicas[: min(turn, _MOST_COMPARED - len(nearby))]
     best = min(nearby, key=_TOKENS)
-    if _serves(best, "ready", ticket, now) and takes(best, ticket):
+    if (
+        best.state == "ready"
+        and not best.exclusions
+        and _serves(best, ticket, now)
+        and takes(best, ticket)
+    ):
         return best
     others = able(replicas[turn:] + replicas[:turn], ticket, now)
     return min((other for other in others if takes(other, ticket)), key=_TOKENS, default=None)
@@ -39,8 +56,8 @@ def takes(replica: Replica, ticket: Ticket) -> bool:
     return replica.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
 
 
-def _serves(replica: Replica, state: str, ticket: Ticket, now: float) -> bool:
-    if replica.state != state or replica.exclusions or replica in ticket.avoid:
+def _serves(replica: Replica, ticket: Ticket, now: float) -> bool:
+    if replica in ticket.avoid:
         return False
     if ticket.accepts is not None and not ticket.accepts(replica):
         return False
