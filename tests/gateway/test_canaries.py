@@ -6,6 +6,8 @@ import time
 import pytest
 
 from backstay.gateway import canaries as sending
+from backstay.sim.language import Writer
+from backstay.sim.refusal import Refusal
 from backstay.sim.settings import ENGINES
 from tests.support.gateway import until
 
@@ -158,3 +160,54 @@ async def test_a_thousand_canaries_on_busy_drifting_replicas_quarantine_none(lab
     assert len(drifted) > 100 and max(filter(None, drifted)) > 0.05
     assert [(c.quarantines, c.served_wrong) for c in canaries(gateway)] == [(0, None)] * 4
     assert "canary" not in caplog.text
+
+
+async def test_a_slight_corruption_is_confirmed_on_a_replica_that_is_never_idle(lab, monkeypatch):
+    real = Writer.next
+
+    def slightly_wrong(writer, fault="", drift=0):
+        token = real(writer, "", drift)
+        return token._replace(logprob=token.logprob - 0.05) if fault == "wrong" else token
+
+    async def call():
+        while not canaries(gateway)[1].quarantines:
+            assert (await gateway.chat(min_tokens=100)).status_code == 200
+
+    monkeypatch.setattr(Writer, "next", slightly_wrong)
+    gateway, sims = await watched(lab)
+    await more_canaries(gateway)
+    callers = asyncio.gather(*(call() for _ in range(24)))
+    await until(lambda: all(r.requests_in_flight > 2 for r in gateway.status().replicas))
+    sims[1].set_fault("wrong")
+    await asyncio.wait_for(callers, 60)
+    assert [each.state for each in canaries(gateway)] == ["good", "wrong", "good"]
+
+
+async def test_an_engine_that_cannot_write_its_null_logprobs_is_judged_by_its_text(
+    lab, monkeypatch
+):
+    real = Writer.next
+
+    def strict(writer, fault="", drift=0):
+        if fault == "garbage" and writer._style.top_logprobs:
+            raise Refusal(500, "Out of range float values are not JSON compliant: nan")
+        return real(writer, fault, drift)
+
+    monkeypatch.setattr(Writer, "next", strict)
+    gateway, sims = await watched(lab, 2)
+    sims[0].set_fault("garbage")
+    await until(lambda: canaries(gateway)[0].quarantines)
+    assert "degenerate" in canaries(gateway)[0].reason
+
+
+async def test_a_window_is_recorded_when_it_opens_and_when_the_gateway_stops_watching(lab):
+    gateway, (sim,) = await watched(lab, 1)
+    taints = []
+    gateway.gateway.canaries.record = taints.append
+    sim.set_fault("wrong")
+    await until(lambda: taints)
+    await more_canaries(gateway)
+    await gateway.gateway.canaries.stop()
+    opened, ended = taints
+    assert (opened.replica, opened.identity.model, opened.until_s) == ("a", "sim", None)
+    assert ended.was_cut_short and opened.from_s == ended.from_s < ended.until_s

@@ -4,6 +4,7 @@ import pytest
 
 from backstay.policy.canary import Jury
 from backstay.policy.canary_distance import DRIFT, GROSS, distance, is_degenerate
+from backstay.policy.canary_idling import SHARE, UNSURE, UNSURE_IF_CROWDED
 from backstay.policy.canary_watch import SUSPICION_S
 from backstay.records.canary import Identity, Sample, Step, Window
 from tests.support.scheduling import scheduler
@@ -44,8 +45,15 @@ class Trial:
 
     @property
     def out(self):
+        return self.excluded("canary")
+
+    @property
+    def idling(self):
+        return self.excluded("idle_check")
+
+    def excluded(self, source):
         self.jury.decide(self.now)
-        return "".join(name for name, watch in self.watches.items() if watch.replica.exclusions)
+        return "".join(name for name, w in self.watches.items() if source in w.replica.exclusions)
 
     @property
     def states(self):
@@ -152,12 +160,12 @@ def test_no_more_than_half_are_removed(count, out):
     assert (trial.out, set(trial.states)) == (out, {"wrong"})
 
 
-@pytest.mark.parametrize("loss", ["down", "excluded"])
+@pytest.mark.parametrize("loss", ["down", "silent", "excluded"])
 def test_a_quarantined_replica_serves_again_while_it_is_the_last(loss):
     trial = Trial(2)
     trial.answer("aa", FAR)
-    if loss == "down":
-        trial["b"].replica.state = "down"
+    if loss != "excluded":
+        trial["b"].replica.state = loss
     else:
         trial["b"].replica.exclusions["drain"] = "asked"
     assert "a" not in trial.out and trial["a"].window.until_s is None
@@ -258,3 +266,117 @@ def test_asking_again_and_again_sends_one_a_second():
     watch.note_sent(0)
     watch.ask_now()
     assert not watch.is_due(0.5) and watch.is_due(1)
+
+
+def test_a_drained_peer_does_not_keep_a_wrong_replica_in_service():
+    trial = Trial(3)
+    trial["c"].replica.exclusions["drain"] = "asked"
+    trial.answer("aa", FAR)
+    assert trial.out == "a"
+
+
+def test_a_change_long_after_a_restart_under_load_is_not_put_down_to_the_restart():
+    trial = Trial(2)
+    trial.answer("aaa", SLIGHT, idle=False, run="2")
+    trial.answer("aa", FAR, idle=False, run="2")
+    assert (trial.out, trial["a"].state) == ("a", "wrong")
+
+
+def test_two_replicas_that_go_slightly_wrong_in_different_ways_are_not_pardoned():
+    trial = Trial(2)
+    trial.answer("aaa", SLIGHT)
+    trial.answer("bbb", 0.25)
+    assert trial.states == ["wrong", "wrong"]
+
+
+def test_a_change_to_all_is_pardoned_although_only_one_could_be_let_fall_idle():
+    trial = Trial(3)
+    trial.answer("abc", CLEAR, idle=False)
+    trial.answer("aa", CLEAR)
+    assert (trial.out, set(trial.states), trial["b"].noise) == ("", {"good"}, DRIFT)
+
+
+@pytest.mark.parametrize("end", ["restart", "silence"])
+def test_a_gross_difference_that_no_canary_took_back_leaves_a_window(end):
+    trial = Trial(3)
+    good_s = trial["a"].good_s
+    trial.answer("a", FAR)
+    if end == "restart":
+        trial.answer("a", run="2")
+    else:
+        trial.now += SUSPICION_S
+    assert (trial.out, trial["a"].window) == ("", Window(good_s, trial.now))
+    assert "no second canary" in trial["a"].charge[1]
+
+
+def never_idle(trial, moved, *, drain_s, seconds):
+    """Each is idle only once it has been held for `drain_s`. Returns the seconds held, by name."""
+    rng, held, total = random.Random(2), dict.fromkeys(trial.watches, 0), {}
+    for _ in range(seconds):
+        trial.now += 1
+        for name, watch in trial.watches.items():
+            held[name] = held[name] + 1 if watch.replica.exclusions else 0
+            total[name] = total.get(name, 0) + bool(held[name])
+            busy = watch.replica.slots = held[name] < drain_s
+            if watch.is_due(trial.now):
+                by = moved.get(name, 0)
+                answer = tuple(steps(by + rng.uniform(-0.1, 0.1) * busy, t)[0] for t in "abcdef")
+                watch.note_sent(trial.now)
+                trial.jury.judge(watch, sample(answer, idle=not busy, sent_s=trial.now), trial.now)
+        trial.jury.decide(trial.now)
+    return total
+
+
+def test_a_slight_difference_is_confirmed_on_a_replica_that_is_never_idle():
+    trial = Trial(3)
+    exact_s = trial["c"].good_s
+    never_idle(trial, {"c": SLIGHT}, drain_s=10, seconds=300)
+    assert (trial.out, trial.states) == ("c", ["good", "good", "wrong"])
+    assert trial["c"].window.from_s == exact_s
+
+
+@pytest.mark.parametrize(("by", "seconds"), [(SLIGHT, 42_000), (CLEAR, 2_500)])
+def test_a_difference_is_confirmed_in_the_end_where_answers_outlast_the_first_wait(by, seconds):
+    trial = Trial(3)
+    never_idle(trial, {"a": by}, drain_s=90, seconds=seconds)
+    assert trial.states == ["wrong", "good", "good"]
+
+
+def test_healthy_replicas_that_are_never_idle_get_a_firm_baseline_for_a_small_share_of_time():
+    trial, seconds = Trial(3, settled=False), 30_000
+    held = never_idle(trial, {}, drain_s=10, seconds=seconds)
+    for name, watch in trial.watches.items():
+        assert (watch.state, watch.is_firm, watch.window) == ("good", True, None)
+        assert watch.idle_check.count > 2 and held[name] <= seconds * SHARE + 12
+
+
+def test_one_replica_is_idled_at_a_time_and_only_while_two_others_serve():
+    trial = Trial(3)
+    trial.answer("abc" * UNSURE, SLIGHT, idle=False)
+    assert trial.idling == "a"
+    trial["b"].replica.state = "down"
+    assert trial.idling + trial.idling == ""
+
+
+def test_an_idle_check_waits_longer_while_requests_queue():
+    trial = Trial(3)
+    for count in range(1, UNSURE_IF_CROWDED + 1):
+        trial.jury.judge(trial["a"], sample(steps(SLIGHT), idle=False), trial.now)
+        assert bool(trial.jury.decide(trial.now, is_crowded=True)) == (count == UNSURE_IF_CROWDED)
+
+
+def test_a_replica_whose_busy_answers_are_exact_is_never_idled():
+    trial = Trial(3)
+    trial.answer("a" * 100, idle=False)
+    assert trial["a"].idle_check.count == 0
+
+
+def test_endless_odd_answers_add_three_canaries_and_then_one_in_ten_intervals():
+    watch, sent = Trial(1, settled=False)["a"], 0
+    watch.replica.slots = 1
+    for now in range(30 * 100):
+        watch.note_odd_answer(now)
+        if watch.is_due(now):
+            watch.note_sent(now)
+            sent += 1
+    assert 100 < sent <= 100 + 3 + 10 and watch.prompted == 12

@@ -41,16 +41,17 @@ async def identify(engine: str, fetch: Fetch, served: Container[str]) -> Subject
     raise Unfit("none of its base models is loaded")
 
 
-def request(identity: Identity) -> tuple[str, bytes]:
+def request(identity: Identity, *, logprobs: bool = True) -> tuple[str, bytes]:
     """The path and body. A plain completion needs no chat template and starts no reasoning."""
     body = {
         "model": identity.model,
         "prompt": PROMPT,
         "max_tokens": TOKENS,
         "temperature": 0,
-        "logprobs": _RIVALS,
         "ignore_eos": True,
     }
+    if logprobs:
+        body["logprobs"] = _RIVALS
     if identity.engine == "llamacpp":
         return "/v1/completions?autoload=false", msgspec.json.encode(body | {"cache_prompt": False})
     return "/v1/completions", msgspec.json.encode(body | {"cache_salt": secrets.token_hex(16)})
@@ -74,6 +75,16 @@ def read(body: bytes) -> tuple[Step, ...]:
             *(items(dig(logprobs, key))[:TOKENS] for key in keys), strict=False
         )
     )
+
+
+def read_repetition(body: bytes) -> tuple[Step, ...]:
+    """For an answer without logprobs: empty unless its text is one token over and over."""
+    choice = next(iter(items(dig(parse(body), "choices"))), None)
+    text = dig(choice, "text")
+    if dig(choice, "finish_reason") != "length" or not isinstance(text, str):
+        return ()
+    token = text[: len(text) // TOKENS]  # empty where it is a special one, such as padding
+    return (Step(_text(token), None),) * TOKENS if token * TOKENS == text else ()
 
 
 def _pair(entry: Any) -> tuple[Any, Any]:

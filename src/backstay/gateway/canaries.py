@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from time import monotonic
 
@@ -13,12 +14,14 @@ from backstay.engines.detect import DIALECTS
 from backstay.engines.dialect import NotReady
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.fleet import Link
+from backstay.gateway.lookout import EVERY_S, Lookout
 from backstay.gateway.traffic import Traffic
 from backstay.gateway.upstream import explain
 from backstay.policy.canary import SOURCE, Jury
 from backstay.policy.canary_watch import Watch
 from backstay.policy.replica import Replica
-from backstay.records.canary import CanaryStatus, Sample, Window
+from backstay.records.canary import CanaryStatus, Identity, Sample, Step, Window
+from backstay.records.taint import Taint
 
 TIMEOUT_S = 30.0  # on a full replica it waits for a slot
 _TICK_S = 0.25
@@ -29,7 +32,11 @@ log = logging.getLogger("backstay.gateway")
 
 class Canaries:
     def __init__(self, traffic: Traffic) -> None:
+        self.record: Callable[[Taint], None] = lambda taint: None  # told of each change to one
         self._traffic = traffic
+        self._lookout = Lookout(self._note_odd_answer)
+        self._looked_s = monotonic()
+        self._taints: dict[Watch, tuple[Window, Taint]] = {}  # as last recorded
         self._links: dict[Replica, Link] = {}
         self._jury = Jury((), traffic.config.canary.interval, monotonic())
         self._sending: dict[Link, asyncio.Task[None]] = {}
@@ -46,11 +53,17 @@ class Canaries:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        for watch in list(self._taints):
+            self._stop_recording(watch)
 
     def ask_now(self, link: Link) -> None:
         """However often it is called, a replica gets about one a second."""
         if watch := self._jury.watches.get(link.replica):
             watch.ask_now()
+
+    def _note_odd_answer(self, link: Link) -> None:
+        if watch := self._jury.watches.get(link.replica):
+            watch.note_odd_answer(monotonic())
 
     def status(self, link: Link) -> CanaryStatus | None:
         watch = self._jury.watches.get(link.replica)
@@ -66,6 +79,9 @@ class Canaries:
             difference=watch.difference,
             last_good_s=None if watch.good_s is None else _unix(watch.good_s),
             served_wrong=watch.window and _in_unix_time(watch.window),
+            odd_answers=watch.odd_answers,
+            prompted=watch.prompted,
+            idle_checks=watch.idle_check.count,
         )
 
     def warnings(self) -> list[str]:
@@ -79,6 +95,9 @@ class Canaries:
             try:
                 self._follow_config(monotonic())
                 self._act()
+                if monotonic() - self._looked_s >= EVERY_S:
+                    self._looked_s = monotonic()
+                    self._lookout.look(self._links.values())
                 self._send_due(monotonic())
             except Exception as error:  # the checks must outlive a bug
                 log_bug(error)
@@ -88,6 +107,8 @@ class Canaries:
         config = self._traffic.config.canary
         self._links = self._traffic.fleet.links if config.enabled else {}
         if dropped := self._jury.follow(self._links, config.interval, now):
+            for watch in dropped:
+                self._stop_recording(watch)
             self._said = {watch: said for watch, said in self._said.items() if watch not in dropped}
             self._outages = {k: v for k, v in self._outages.items() if k.replica in self._links}
             self._traffic.dispatch()
@@ -129,11 +150,14 @@ class Canaries:
         is_idle = not replica.slots and not (await DIALECTS[engine].poll(fetch)).running
         sent_s, is_idle = monotonic(), is_idle and not replica.slots
         reply = await fetch(*canary.request(subject.identity))
+        steps = canary.read(reply.body) if reply.status == 200 else ()
+        if not steps and reply.status in (200, 400, 500):
+            steps = await _ask_for_text(link, watch, subject.identity)
         now = monotonic()
-        if reply.status != 200:
+        if not steps and reply.status != 200:
             reason = f"it answered the canary with {reply.status}"
             watch.miss(reason, now, is_refusal=reply.status in _REFUSALS and not watch.answered)
-        elif not (steps := canary.read(reply.body)):
+        elif not steps:
             watch.miss("its answer to the canary is unfinished or has no logprobs", now)
         else:
             is_idle = is_idle and not replica.slots and link.heard_s < sent_s
@@ -144,14 +168,31 @@ class Canaries:
             self._tell(watch)
 
     def _act(self) -> None:
-        changed = self._jury.decide(monotonic())
+        changed = self._jury.decide(monotonic(), is_crowded=self._traffic.scheduler.waiting > 0)
         for replica, watch in self._jury.watches.items():
+            if watch.window is not None:
+                self._record(watch, watch.window)
             if SOURCE in replica.exclusions and (watch.is_gross or watch.state == "wrong"):
                 self._traffic.move_off(self._links[replica], "its answers are wrong")
         for watch in changed:
             self._tell(watch)
         if changed:
             self._traffic.dispatch()
+
+    def _record(self, watch: Watch, window: Window) -> None:
+        before, recorded = self._taints.get(watch, (None, None))
+        if window != before and watch.charge is not None:
+            unix, (identity, reason) = _in_unix_time(window), watch.charge
+            taint = Taint(watch.replica.name, identity, unix.from_s, unix.until_s, reason)
+            if before and recorded and before.from_s == window.from_s:
+                taint = replace(taint, from_s=recorded.from_s)  # the clock may have been set
+            self._taints[watch] = window, taint
+            self.record(taint)
+
+    def _stop_recording(self, watch: Watch) -> None:
+        _, taint = self._taints.pop(watch, (None, None))
+        if taint is not None and taint.until_s is None:
+            self.record(replace(taint, until_s=_unix(monotonic()), was_cut_short=True))
 
     def _tell(self, watch: Watch) -> None:
         is_out, is_wrong = SOURCE in watch.replica.exclusions, watch.state == "wrong"
@@ -164,6 +205,14 @@ class Canaries:
                 log.info("replica %r serves, and its canary is %s", watch.replica.name, watch.state)
 
 
+async def _ask_for_text(link: Link, watch: Watch, identity: Identity) -> tuple[Step, ...]:
+    """vLLM cannot write a NaN logprob as JSON and answers an error, while callers get `!!!!`."""
+    if watch.baseline is None or len({step.token for step in watch.baseline.steps}) <= 2:
+        return ()
+    reply = await link.pool.fetch(*canary.request(identity, logprobs=False))
+    return canary.read_repetition(reply.body) if reply.status == 200 else ()
+
+
 def _warning(watch: Watch) -> str:
     who, is_out = f"replica {watch.replica.name!r}", SOURCE in watch.replica.exclusions
     if watch.state == "wrong" and watch.window is not None:
@@ -172,7 +221,8 @@ def _warning(watch: Watch) -> str:
         until = "now" if window.until_s is None else _iso(window.until_s)
         return (
             f"{who} {fate}: {watch.reason}. Its answers from {_iso(window.from_s)} to {until} "
-            "may be wrong. Restart it, and check its hardware and its model's files"
+            "may be wrong, and `backstay tainted` lists them. "
+            "Restart it, and check its hardware and its model's files"
         )
     if is_out:
         return f"{who} gets no requests until a canary clears it: {watch.reason}"

@@ -4,9 +4,11 @@ A replica is held to its own baseline. Where it has none, has restarted since, o
 shared that baseline, it is held to its peers of the same identity.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from itertools import islice
 
+from backstay.policy import canary_idling
 from backstay.policy.canary_distance import (
     DRIFT,
     EXACT,
@@ -18,22 +20,30 @@ from backstay.policy.canary_distance import (
 )
 from backstay.policy.canary_watch import Watch
 from backstay.policy.replica import Replica
+from backstay.records.advice import DRAIN
 from backstay.records.canary import Sample, Window
 
 SOURCE = "canary"
 _MOST_PEERS = 14
 _UP = ("ready", "silent")
+_LEAVING = frozenset({DRAIN, "removed"})  # exclusions that are an operator's choice
+# An idle check is no evidence at all, so it must leave room for another replica to fail.
+_STAND_INS = 2
 
 
 class Jury:
     def __init__(self, replicas: Iterable[Replica], interval_s: float, now: float) -> None:
         self.watches = {replica: Watch(replica, interval_s, now) for replica in replicas}
+        self._idling: Watch | None = None  # one at a time
 
     def follow(self, replicas: Collection[Replica], interval_s: float, now: float) -> list[Watch]:
         """Watch just these from now on. Returns the watches that end, their replicas let back."""
         dropped = [self.watches.pop(gone) for gone in self.watches.keys() - set(replicas)]
         for watch in dropped:
             watch.replica.exclusions.pop(SOURCE, None)
+            watch.replica.exclusions.pop(canary_idling.SOURCE, None)
+            if watch is self._idling:
+                self._idling = None
         for replica in replicas:
             if replica not in self.watches:
                 self.watches[replica] = Watch(replica, interval_s, now)
@@ -67,12 +77,53 @@ class Jury:
             watch.differ(sample, by, f"its answer has moved by {by:.2f} with no restart", now)
             self._pardon_if_all_alike(watch, sample, now)
 
-    def decide(self, now: float) -> list[Watch]:
-        """Sets each replica's exclusion, and returns those that were taken out or let back."""
+    def decide(self, now: float, *, is_crowded: bool = False) -> list[Watch]:
+        """Sets each replica's exclusions, and returns those that were taken out or let back."""
+        if (was_idling := self._idling) is not None:
+            # Evidence has the first claim on the room that there is.
+            was_idling.replica.exclusions.pop(canary_idling.SOURCE, None)
+        changed = self._exclude_the_odd(now)
+        self._idling = self._choose_idling(now, is_crowded)
+        if self._idling is not None:
+            reason = "it is never idle, so its requests are let finish for a canary to run alone"
+            self._idling.replica.exclusions[canary_idling.SOURCE] = reason
+        if self._idling is not was_idling:
+            changed += filter(None, (was_idling, self._idling))
+        return changed
+
+    def _choose_idling(self, now: float, is_crowded: bool) -> Watch | None:
+        if (watch := self._idling) is not None:
+            check = watch.idle_check
+            has_hope = (check.tries or watch.awaits_answer) and not check.has_lapsed(now)
+            if check.unsure and has_hope and self._may_idle(watch):
+                return watch
+            check.end(now)
+            return None  # it takes requests again before the next one stops
+        wanting = [
+            w for w in self.watches.values() if w.idle_check.is_wanted(now, is_crowded=is_crowded)
+        ]
+        if not wanting:
+            return None
+        # With a firm baseline, its answer is known to have moved.
+        watch = max(wanting, key=lambda w: (w.is_firm, w.idle_check.unsure))
+        if not self._may_idle(watch):
+            watch.idle_check.put_off(now + watch.interval_s)
+            return None
+        watch.idle_check.begin(now)
+        return watch
+
+    def _may_idle(self, watch: Watch) -> bool:
+        own = watch.replica
+        if watch.state != "good" or not _serves(own):
+            return False
+        stand_ins = (r for r in self.watches if r is not own and _can_stand_in(r, own))
+        return len(list(islice(stand_ins, _STAND_INS))) == _STAND_INS and self._can_spare(watch)
+
+    def _exclude_the_odd(self, now: float) -> list[Watch]:
         wanting, changed = [], []
         for replica, watch in self.watches.items():
             if watch.state == "suspect" or watch.state == "wrong" or SOURCE in replica.exclusions:
-                watch.lapse(now)
+                watch.lapse(now, was_held=SOURCE in replica.exclusions)
                 wanting.append((watch, replica.exclusions.pop(SOURCE, None) is not None))
         # The surest evidence gets the room that there is, and among equals whoever has it now.
         wanting.sort(key=lambda w: (not w[0].is_degenerate, w[0].state != "wrong", not w[1]))
@@ -95,14 +146,15 @@ class Jury:
         own = watch.replica
         if own.state not in _UP:
             return True
-        live = [r for r in self.watches if r.pool == own.pool and r.state in _UP]
+        live = [
+            r
+            for r in self.watches
+            if r.pool == own.pool and r.state in _UP and _LEAVING.isdisjoint(r.exclusions)
+        ]
         for name, model in own.models.items():
             if model.parent is None:
                 holders = [replica for replica in live if name in replica.models]
-                left = sum(
-                    r is not own and not r.exclusions and r.breaker.state == "closed"
-                    for r in holders
-                )
+                left = sum(r is not own and _serves(r) for r in holders)
                 if left * 2 < len(holders):
                     return False
         return True
@@ -136,8 +188,9 @@ class Jury:
 
     @staticmethod
     def _refine_baseline(watch: Watch, sample: Sample, by: float) -> None:
-        if by <= EXACT:
-            watch.has_restarted = False
+        if watch.has_restarted and by > EXACT:
+            watch.is_firm = False  # the restart may have moved it a little, and load hides that
+        watch.has_restarted = False
         if sample.idle and not watch.is_firm and watch.baseline and watch.state != "wrong":
             is_repeat = watch.baseline.idle and by <= EXACT
             watch.adopt(sample)
@@ -175,12 +228,36 @@ class Jury:
         if watch.state != "wrong":
             return
         peers = self._peers(watch)
-        if peers and all(
-            peer.state == "wrong" and peer.latest and distance(peer.latest, sample) <= DRIFT
-            for peer in peers
-        ):
+        if peers and all(_has_moved_alike(peer, sample, watch.odd_by) for peer in peers):
             for each in (watch, *peers):
+                each.odd = None
                 each.adopt(each.latest or sample)
                 each.agree(each.latest or sample, 0, now, at_once=True)
                 each.is_vouched = True
                 each.alert = "every replica's answer changed alike: look at what they share"
+
+
+def _has_moved_alike(peer: Watch, sample: Sample, by: float) -> bool:
+    """It need not be confirmed: with one replica out, the others may never be let fall idle."""
+    near = min(DRIFT, max(EXACT, by / 2))
+    if peer.latest is None or distance(peer.latest, sample) > near:
+        return False
+    return peer.state == "wrong" or bool(
+        peer.baseline and distance(peer.baseline, peer.latest) > near
+    )
+
+
+def _serves(replica: Replica) -> bool:
+    return replica.state == "ready" and not replica.exclusions and replica.breaker.state == "closed"
+
+
+def _can_stand_in(other: Replica, own: Replica) -> bool:
+    return (
+        _serves(other)
+        and (other.pool, other.version) == (own.pool, own.version)
+        and all(
+            name in other.models
+            and (other.models[name].context_tokens or math.inf) >= (model.context_tokens or 0)
+            for name, model in own.models.items()
+        )
+    )

@@ -52,3 +52,6 @@ class CanaryStatus(Struct):
     difference: float | None  # of its last answer, in logprob
     last_good_s: float | None  # Unix time
     served_wrong: Window | None  # the latest, in Unix time
+    odd_answers: int = 0  # sampled live answers that repeated themselves or had null logprobs
+    prompted: int = 0  # canaries that those brought forward
+    idle_checks: int = 0  # times that it was given no requests, so that a canary could run alone

@@ -17,8 +17,10 @@ from backstay.runtime import link
 from backstay.runtime.lifeline import Lifeline, adopt
 from backstay.storage.journal_writer import JournalWriter, SegmentFiles
 from backstay.storage.state import StateFolder
+from backstay.storage.taints import TaintWriter
 
 FLUSH_S = 3.0
+TAINTS_FLUSH_S = 0.5
 # Requests free themselves by reference counts, so the collector has little to find.
 GC_THRESHOLDS = (50_000, 20, 20)
 
@@ -32,13 +34,15 @@ async def run(lifeline: Lifeline) -> None:
     _raise_descriptor_limit()
     state = StateFolder(config.state)
     files = SegmentFiles(state.journal, first=handoff.first_segment)
-    journal = JournalWriter(files)
+    files.mark_start()
+    journal, taints = JournalWriter(files), TaintWriter(state.path)
     gateway = Gateway(config, secret=handoff.secret, record=journal.append)
+    gateway.canaries.record = taints.put
     gateway.advise(state.advice())  # before the first request, which may be waiting already
 
     def status() -> GatewayStatus:
         now = gateway.status()
-        warnings = [*now.warnings, journal.fault] if journal.fault else now.warnings
+        warnings = [*now.warnings, *filter(None, (journal.fault, taints.fault))]
         return replace(now, records_lost=journal.lost, warnings=warnings)
 
     async def hurry_when_told() -> None:
@@ -76,6 +80,7 @@ async def run(lifeline: Lifeline) -> None:
         hurrying.cancel()
     if not journal.close(FLUSH_S):
         _log.warning("the disk did not take the journal's last records within %g s", FLUSH_S)
+    taints.close(TAINTS_FLUSH_S)
 
 
 def _raise_descriptor_limit() -> None:

@@ -41,6 +41,12 @@ class SegmentFiles:
         self._fd: int | None = None
         self._size = 0
 
+    def mark_start(self) -> None:
+        """Give an empty journal a segment, so that a quiet start is not taken for a removed one."""
+        if not segments.numbers(self.folder):
+            with contextlib.suppress(OSError):  # the first record will report it
+                self.write(b"")
+
     def write(self, frame: bytes) -> None:
         # A deleted file still takes writes, which nobody would ever read.
         if self._size + len(frame) > self._segment_bytes or not os.path.exists(self._path):

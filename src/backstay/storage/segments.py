@@ -41,6 +41,11 @@ def next_number(folder: Path) -> int:
     return max(time.time_ns() // 1000, max(numbers(folder), default=0) + 1)
 
 
+def begun_s(number: int) -> float:
+    """When a segment was made, in Unix time."""
+    return number / 1e6
+
+
 def frame(payload: bytes) -> bytes:
     return FRAME.pack(len(payload), zlib.crc32(payload)) + payload
 
