@@ -2,12 +2,13 @@ import random
 
 import pytest
 
+from backstay.policy import routing
 from backstay.policy.canary import Jury
 from backstay.policy.canary_distance import DRIFT, GROSS, distance, is_degenerate
 from backstay.policy.canary_idling import SHARE, UNSURE, UNSURE_IF_CROWDED
 from backstay.policy.canary_watch import SUSPICION_S
 from backstay.records.canary import Identity, Sample, Step, Window
-from tests.support.scheduling import scheduler
+from tests.support.scheduling import scheduler, ticket
 
 SAME = Identity("vllm", "m")
 GARBAGE = (Step("!", None),) * 6
@@ -350,12 +351,20 @@ def test_healthy_replicas_that_are_never_idle_get_a_firm_baseline_for_a_small_sh
         assert watch.idle_check.count > 2 and held[name] <= seconds * SHARE + 12
 
 
-def test_one_replica_is_idled_at_a_time_and_only_while_two_others_serve():
+def test_one_replica_is_idled_at_a_time_and_only_while_half_serve():
     trial = Trial(3)
     trial.answer("abc" * UNSURE, SLIGHT, idle=False)
     assert trial.idling == "a"
-    trial["b"].replica.state = "down"
+    trial["b"].replica.exclusions["stall"] = "it hangs"
     assert trial.idling + trial.idling == ""
+
+
+def test_one_of_a_pair_is_idled_and_serves_the_moment_that_the_other_cannot():
+    trial = Trial(2)
+    trial.answer("a" * UNSURE, SLIGHT, idle=False)
+    a, b = trial.jury.watches
+    assert trial.idling == "a" and routing.able([a, b], ticket(), 0) == [b]
+    assert routing.choose([a, b], ticket(avoid=(b,)), 0, 0) is a
 
 
 def test_an_idle_check_waits_longer_while_requests_queue():
@@ -380,3 +389,10 @@ def test_endless_odd_answers_add_three_canaries_and_then_one_in_ten_intervals():
             watch.note_sent(now)
             sent += 1
     assert 100 < sent <= 100 + 3 + 10 and watch.prompted == 12
+
+
+def test_a_wrong_replica_goes_out_although_a_slow_one_is_out_already():
+    trial = Trial(3)
+    trial["b"].replica.exclusions["slow"] = "it is slow"
+    trial.answer("aaa", FAR)
+    assert "canary" in trial["a"].replica.exclusions

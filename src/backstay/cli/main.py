@@ -16,6 +16,7 @@ from backstay.cli import (
     serve,
     sim,
     status,
+    tainted,
 )
 from backstay.records.problem import Problem
 
@@ -51,6 +52,7 @@ app.command(epilog=drain.UNDRAIN_EXAMPLE)(drain.undrain)
 app.command(epilog=reload.EXAMPLE)(reload.reload)
 app.command(epilog=rollback.EXAMPLE)(rollback.rollback)
 app.command(epilog=quarantine.EXAMPLE)(quarantine.quarantine)
+app.command(epilog=tainted.EXAMPLE)(tainted.tainted)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)
 app.command(epilog=sim.EXAMPLE)(sim.sim)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +36,7 @@ def serve(
     ] = None,
 ) -> None:
     """Run the gateway and its control process. Ctrl-C lets open requests finish, then stops."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a config to reload
     from backstay.config.load import load_config
     from backstay.config.schema import Config
     from backstay.runtime import supervisor

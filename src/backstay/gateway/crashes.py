@@ -7,6 +7,7 @@ from time import monotonic
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.fleet import Link
 from backstay.policy import poison
+from backstay.policy.routing import YIELDING
 
 _STEP_S = 0.02
 
@@ -21,7 +22,7 @@ class Crashes:
     @staticmethod
     def suspects(attempt: Attempt, is_stream: bool, now: float) -> bool:
         link = attempt.link
-        if not attempt.was_lost or link.replica.exclusions:
+        if not attempt.was_lost or link.replica.exclusions.keys() - YIELDING:
             return False
         # Those lost with it may have been told of first, and have left already.
         was_alone = not link.attempts and now - link.lost_s > poison.CONFIRMED_WITHIN_S

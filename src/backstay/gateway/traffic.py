@@ -16,11 +16,11 @@ from backstay.gateway.sizer import Sizer
 from backstay.gateway.stalls import Stalls
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.catalog import Model
-from backstay.policy.ejection import SLOW
 from backstay.policy.limit import Limit
 from backstay.policy.poison import Quarantine
 from backstay.policy.replica import Replica
 from backstay.policy.retry import RetryPolicy
+from backstay.policy.routing import YIELDING
 from backstay.policy.scheduler import Scheduler
 from backstay.policy.sizing import Size, SizeRules
 from backstay.policy.tenant import Tenant
@@ -93,7 +93,7 @@ class Traffic:
     def can_serve(self, now: float) -> bool:
         return not self.stopping and any(
             replica.state in ("ready", "silent")
-            and replica.exclusions.keys() <= {SLOW}
+            and replica.exclusions.keys() <= YIELDING
             and (replica.breaker.allows(EVERYBODY, now) or replica.breaker.state == "probing")
             for replica in self.scheduler.replicas
         )

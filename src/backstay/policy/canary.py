@@ -19,16 +19,13 @@ from backstay.policy.canary_distance import (
     majority,
 )
 from backstay.policy.canary_watch import Watch
+from backstay.policy.ejection import SLOW
 from backstay.policy.replica import Replica
-from backstay.records.advice import DRAIN
+from backstay.policy.sparing import UP, can_spare, serves
 from backstay.records.canary import Sample, Window
 
 SOURCE = "canary"
 _MOST_PEERS = 14
-_UP = ("ready", "silent")
-_LEAVING = frozenset({DRAIN, "removed"})  # exclusions that are an operator's choice
-# An idle check is no evidence at all, so it must leave room for another replica to fail.
-_STAND_INS = 2
 
 
 class Jury:
@@ -114,10 +111,10 @@ class Jury:
 
     def _may_idle(self, watch: Watch) -> bool:
         own = watch.replica
-        if watch.state != "good" or not _serves(own):
+        if watch.state != "good" or not serves(own):
             return False
-        stand_ins = (r for r in self.watches if r is not own and _can_stand_in(r, own))
-        return len(list(islice(stand_ins, _STAND_INS))) == _STAND_INS and self._can_spare(watch)
+        has_stand_in = any(r is not own and _can_stand_in(r, own) for r in self.watches)
+        return has_stand_in and can_spare(own, self.watches)
 
     def _exclude_the_odd(self, now: float) -> list[Watch]:
         wanting, changed = [], []
@@ -128,7 +125,9 @@ class Jury:
         # The surest evidence gets the room that there is, and among equals whoever has it now.
         wanting.sort(key=lambda w: (not w[0].is_degenerate, w[0].state != "wrong", not w[1]))
         for watch, was_out in wanting:
-            is_out = watch.wants_out(now) and (watch.is_degenerate or self._can_spare(watch))
+            is_out = watch.wants_out(now) and (
+                watch.is_degenerate or can_spare(watch.replica, self.watches, {SLOW})
+            )
             if is_out:
                 watch.replica.exclusions[SOURCE] = watch.reason
             if watch.state == "wrong" and watch.window is not None:
@@ -141,29 +140,11 @@ class Jury:
                 changed.append(watch)
         return changed
 
-    def _can_spare(self, watch: Watch) -> bool:
-        """Whether at least half of each model's live replicas in its pool would still serve."""
-        own = watch.replica
-        if own.state not in _UP:
-            return True
-        live = [
-            r
-            for r in self.watches
-            if r.pool == own.pool and r.state in _UP and _LEAVING.isdisjoint(r.exclusions)
-        ]
-        for name, model in own.models.items():
-            if model.parent is None:
-                holders = [replica for replica in live if name in replica.models]
-                left = sum(r is not own and _serves(r) for r in holders)
-                if left * 2 < len(holders):
-                    return False
-        return True
-
     def _peers(self, watch: Watch) -> list[Watch]:
         alike = (
             other
             for replica, other in self.watches.items()
-            if other is not watch and replica.state in _UP and other.identity == watch.identity
+            if other is not watch and replica.state in UP and other.identity == watch.identity
         )
         return list(islice(alike, _MOST_PEERS))
 
@@ -247,13 +228,9 @@ def _has_moved_alike(peer: Watch, sample: Sample, by: float) -> bool:
     )
 
 
-def _serves(replica: Replica) -> bool:
-    return replica.state == "ready" and not replica.exclusions and replica.breaker.state == "closed"
-
-
 def _can_stand_in(other: Replica, own: Replica) -> bool:
     return (
-        _serves(other)
+        serves(other)
         and (other.pool, other.version) == (own.pool, own.version)
         and all(
             name in other.models

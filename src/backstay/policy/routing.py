@@ -2,6 +2,7 @@
 
 from operator import attrgetter
 
+from backstay.policy import canary_idling
 from backstay.policy.ejection import SLOW
 from backstay.policy.replica import Replica
 from backstay.policy.reservation import may_pass
@@ -9,8 +10,14 @@ from backstay.policy.ticket import Ticket
 
 # The best of this many is as good as the best of a thousand, and costs the same in any fleet.
 _MOST_COMPARED = 16
+YIELDING = {canary_idling.SOURCE, SLOW}  # exclusions that give way where no other could serve
 # A state, and the exclusions put up with. A later tier serves only what no earlier one could.
-_TIERS: tuple[tuple[str, set[str]], ...] = (("ready", set()), ("ready", {SLOW}), ("silent", set()))
+_TIERS: tuple[tuple[str, set[str]], ...] = (
+    ("ready", set()),
+    ("ready", {canary_idling.SOURCE}),
+    ("ready", YIELDING),
+    ("silent", set()),
+)
 _TOKENS = attrgetter("tokens")
 
 
