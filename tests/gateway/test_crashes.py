@@ -7,6 +7,7 @@ import pytest
 
 from backstay.policy import poison
 from tests.support.gateway import chat_body, code, until
+from tests.support.scripted import DONE, event
 from tests.support.serve import BACKSTAY, serve
 
 TENANTS = {name: {"keys": [name]} for name in "tu"}
@@ -99,3 +100,21 @@ async def test_a_lone_flowing_stream_survives_two_kills(lab):
         await busy.kill()
     await reply
     assert (gateway.records[0].outcome, gateway.status().quarantined) == ("good", [])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_vllms_error_for_a_dead_engine_is_a_crash_although_its_server_lives_on(lab, stream):
+    died = {"error": {"message": "EngineCore encountered an issue. See above.", "code": 500}}
+
+    async def vllm():
+        def answer(exchange):
+            engine.health = 503
+            exchange.stream(event(died), DONE) if stream else exchange.reply(died, 500)
+
+        engine = await lab.scripted(answer)
+        return engine
+
+    engines = [await vllm() for _ in range(4)]
+    gateway = await lab.gateway(*engines, each={"engine": "vllm"})
+    assert code(await gateway.chat(stream=stream)) == (422, "request_quarantined")
+    assert down(gateway) == 2 == sum(len(engine.seen) for engine in engines)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from backstay.gateway import request as request_module
+from backstay.policy import scheduler as scheduler_module
 from tests.support import judge
 from tests.support.breaks import ENGINES, break_once, fleet
 from tests.support.gateway import CHAT, events, text_of, until
@@ -295,10 +296,37 @@ async def test_a_new_version_that_comes_up_does_not_finish_an_old_answer(lab):
     old = await lab.sim(token_gap_s=0.005, answer_tokens=500)
     new = await lab.sim()
     await new.kill()
-    gateway = await lab.gateway({"url": old.url, "version": "1"}, {"url": new.url, "version": "2"})
+    versions = {"url": old.url, "version": "1"}, {"url": new.url, "version": "2"}
+    gateway = await lab.gateway(*versions, failover={"stall_timeout": 3})
     reply = gateway.chat(stream=True)
     await until(lambda: old.stats().generated_tokens > 5)
     await old.kill()
     await new.start()
     assert "broke off" in judge.hear((await reply).text).error
     assert new.stats().requests == 0
+
+
+async def test_half_an_answer_outwaits_an_engine_that_has_no_room(lab):
+    engine = await lab.scripted()
+    gateway = await lab.gateway(engine, each={"engine": "vllm"}, failover={"stall_timeout": 60})
+    reply = gateway.chat(stream=True)
+    (await engine.next()).stream(delta("half"))
+    for _ in range(3):
+        (await engine.next()).reply({}, 429)
+    (await engine.next()).stream(delta(" more", "stop"), DONE)
+    assert text_of(await reply) == "half more"
+
+
+async def test_half_an_answer_outwaits_a_restart_that_a_new_request_does_not(lab, monkeypatch):
+    monkeypatch.setattr(scheduler_module, "STRANDED_S", 0)
+    sim = await lab.sim(token_gap_s=0.005, answer_tokens=200, reasoning_tokens=0)
+    gateway = await lab.gateway(sim, failover={"stall_timeout": 60}, limits={"upload_timeout": 0.2})
+    body = judge.request("text")
+    reply = gateway.post(CHAT, body)
+    await until(lambda: sim.stats().generated_tokens > 5)
+    await sim.kill()
+    await gateway.queued(1)
+    assert (await gateway.chat()).status_code in (502, 503)
+    await asyncio.sleep(0.3)  # several sweeps
+    await sim.start()
+    assert judge.is_whole("text", body, judge.hear((await reply).text), sim.settings)

@@ -79,6 +79,7 @@ class ScriptedEngine:
         self.seen = []
         self.polls = self.failing_polls = 0
         self.answers_polls = True
+        self.health = 404
         self._arrivals = asyncio.Queue()
         self._writers = set()
 
@@ -115,7 +116,7 @@ class ScriptedEngine:
             self.seen.append(exchange)
             (self.answer or self._arrivals.put_nowait)(exchange)
         elif not exchange.path.endswith("/v1/models"):
-            exchange.reply({}, 404)
+            exchange.reply({}, self.health if exchange.path == "/health" else 404)
         elif self.failing_polls:
             self.failing_polls -= 1
             exchange.reply({}, 500)

@@ -31,6 +31,9 @@ _OLD_REASONING_KEY = re.compile(rb'"reasoning_content"(?=\s*:\s*")')
 
 async def describe(fetch: Fetch) -> Description:
     models = catalogue(map(from_card, await get_cards(fetch)))
+    # Its server outlives a crashed engine by seconds, and only this route then says so.
+    if (await fetch("/health", None)).status == 503:
+        raise NotReady("its engine has died: see its log, and restart it")
     kv_tokens = _kv_tokens(await get_if_offered(fetch, "/metrics"))
     # vLLM will not start unless one whole context fits, so a smaller figure is no real limit:
     # an encoder has a token block and no KV memory.

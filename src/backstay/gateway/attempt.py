@@ -43,7 +43,13 @@ _CALLERS_FAULT = re.compile(
 )
 
 
+# What vLLM tells every request that it held, with any status, when its engine crashes.
+_ENGINE_DIED = "EngineCore encountered an issue"
+
+
 def _verdict_for(status: int, message: str | None) -> Verdict:
+    if message and message.startswith(_ENGINE_DIED):
+        return Verdict.BROKEN
     if status == 500 and _CALLERS_FAULT.search(message or ""):
         return Verdict.REJECTED
     return _VERDICTS.get(status) or (Verdict.REJECTED if 400 <= status < 500 else Verdict.FAILED)
@@ -94,6 +100,10 @@ class Attempt(Struct, eq=False):
     @property
     def is_stream(self) -> bool:
         return self._events is not None
+
+    @property
+    def saw_engine_die(self) -> bool:
+        return (self.answer.error or "").startswith(_ENGINE_DIED)
 
     @property
     def could_move(self) -> bool:

@@ -1,6 +1,7 @@
 """What follows a request's failed attempt: another attempt, a quarantine or an error."""
 
 import asyncio
+import math
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
@@ -15,8 +16,12 @@ from backstay.records.verdict import Verdict
 if TYPE_CHECKING:
     from backstay.gateway.request import Request
 
+_PATIENT_PAUSE_S = 1.0
+
 
 def blame(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> None:
+    if attempt.saw_engine_die:
+        attempt.was_lost, attempt.link.described_s = True, -math.inf
     request.traffic.note_trouble(attempt.link, verdict, now)
     request.tries.note_failure(attempt, verdict, bool(request.body and request.body.stream), now)
 
@@ -60,10 +65,18 @@ def give_up(request: "Request", attempt: Attempt, verdict: Verdict) -> None:
 
 def strand(request: "Request") -> None:
     """No replica is left that could serve it."""
-    if request.failover is not None and request.failover.first_failure:
+    if _may_wait(request, monotonic()):
+        request.ticket.avoid = ()  # the one that it broke on may be the first to come back
+    elif request.failover is not None and request.failover.first_failure:
         request.refuse(endings.broke_off(request.failover, None))
     else:
         request.refuse(endings.stranded(request.model, request.tries.records))
+
+
+def _may_wait(request: "Request", now: float) -> bool:
+    """Half an answer cannot be asked for again, so it outwaits replicas that are full or away."""
+    has_attempts = len(request.tries.records) < MOST_ATTEMPTS
+    return request.failover is not None and now < request.failover.waits_until_s and has_attempts
 
 
 def _retry(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> bool:
@@ -80,8 +93,12 @@ def _retry(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -
         return False
     traffic.retries.fund(traffic.requests, now)
     elsewhere = tries.plan(attempt.link.replica, verdict, traffic.scheduler, traffic.retries, now)
+    pause_s = 0.0 if elsewhere else SAME_REPLICA_PAUSE_S
     if elsewhere is None:
-        return False
+        if not (verdict in (Verdict.BUSY, Verdict.UNREACHABLE) and _may_wait(request, now)):
+            return False
+        tries.leave(attempt.link.replica, now)
+        ticket.avoid, pause_s = (), _PATIENT_PAUSE_S
     if request.waiting is not None:
         request.waiting.cancel()
     traffic.scheduler.release(ticket)
@@ -90,20 +107,20 @@ def _retry(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -
     if elsewhere and not (tries.may_be_poison or (failover and failover.needs_count)):
         _requeue(request)
     else:
-        request.waiting = asyncio.create_task(_retry_later(request, pause=not elsewhere))
+        request.waiting = asyncio.create_task(_retry_later(request, pause_s))
         traffic.dispatch()
     return True
 
 
-async def _retry_later(request: "Request", *, pause: bool) -> None:
+async def _retry_later(request: "Request", pause_s: float) -> None:
     traffic, failover, crashes = request.traffic, request.failover, request.tries.crashes
     may_be_poison = request.tries.may_be_poison
     if may_be_poison and crashes and await crashes.convict(traffic.fleet.links.values()):
         traffic.quarantine.add(request.tenant.name, request.call.body, monotonic())
         request.refuse(endings.quarantined(QUARANTINE_S))
         return
-    if pause:
-        await asyncio.sleep(SAME_REPLICA_PAUSE_S)
+    if pause_s:
+        await asyncio.sleep(pause_s)
     if failover is not None and failover.needs_count and request.body is not None:
         await resume.count_sent(traffic, failover, request.ticket, request.api, request.body)
     if failover is not None and failover.is_spent:

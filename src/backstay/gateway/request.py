@@ -247,7 +247,8 @@ class Request(Struct, eq=False):
         self.reply.relay(attempt, data)
         if not attempt.flowing:
             attempt.flowing, now = True, monotonic()
-            self.first_token_s = self.first_token_s or now
+            if self.first_token_s is None and self.failover is not None:
+                self.first_token_s, self.failover.version = now, attempt.link.replica.version
             if self.ticket.slots == 1:
                 attempt.write_chunk = self.reply.caller.chunk_writer()
             if self.reply.caller.paused:

@@ -42,6 +42,8 @@ def plan(
         failover.transcript.unsaveable = "failover.resume is off"
     if not failover.note_break(link.replica, link.engine, attempt.reason):
         return False
+    if attempt.flowing:
+        failover.waits_until_s = now + traffic.config.failover.stall_timeout
     if (verdict is Verdict.REJECTED or attempt.differs) and not failover.note_refusal():
         return False
     if verdict is Verdict.FAILED and not attempt.tokens:

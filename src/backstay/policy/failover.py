@@ -29,8 +29,9 @@ class Failover:
         self.transcript = Transcript(api, hold, most_bytes, is_unsafe=is_unsafe)
         self.resumes = 0
         self.first_failure = ""  # which a later refusal must not hide
-        self.version: str | None = None
+        self.version: str | None = None  # of the replica, when it began the answer
         self.engine: str | None = None  # that began the answer
+        self.waits_until_s = 0.0  # for a replica that is full or restarting
         self.continues = False
         self.sent_tokens = 0  # at the last seam
         self.engines: tuple[str, ...] | None = None  # those that can continue it, if not all
@@ -46,7 +47,7 @@ class Failover:
         self.transcript.compact()
         if not self.first_failure:
             self.first_failure = f"replica {replica.name!r}: {reason.rstrip('.')}"
-            self.version, self.engine = replica.version, engine
+            self.engine = engine
             self._may_continue = may_continue(self._api, self._body)
             self.engines = continuing_engines(self._api, self._body)
             if self._api is COMPLETIONS:
