@@ -2,9 +2,14 @@
 
 import logging
 import time
+from time import monotonic
 
+from backstay.gateway.attempt import Attempt
+from backstay.gateway.moves import safe_places
+from backstay.gateway.race import Race
 from backstay.gateway.traffic import Traffic
 from backstay.records.advice import DRAIN, Advice, Drain
+from backstay.records.verdict import Verdict
 
 log = logging.getLogger("backstay.gateway")
 
@@ -15,14 +20,12 @@ class Drains:
         self.advice = Advice()
 
     def advise(self, advice: Advice) -> None:
-        if advice.number > self.advice.number:
-            self.advice = advice
-            self.apply()
+        self.advice = advice
+        self.apply()
 
     def apply(self) -> None:
         traffic, drains = self._traffic, self.advice.drains
-        links = list(traffic.fleet.links.values())
-        for link in links:
+        for link in traffic.fleet.links.values():
             name, exclusions = link.replica.name, link.replica.exclusions
             if drain := drains.get(name):
                 if DRAIN not in exclusions:
@@ -30,10 +33,16 @@ class Drains:
                 exclusions[DRAIN] = _reason(drain)
             elif exclusions.pop(DRAIN, None):
                 log.info("replica %r is no longer drained", name)
-        for link in links:
-            if (drain := drains.get(link.replica.name)) and drain.move:
-                traffic.move_off(link, "an operator drained it")
+        self.move_requests()
         traffic.dispatch()
+
+    def move_requests(self) -> None:
+        """A drain is a choice, so an answer that a move could lose stays, and is tried later."""
+        for link in list(self._traffic.fleet.links.values()):
+            if (drain := self.advice.drains.get(link.replica.name)) and drain.move:
+                for attempt in list(link.attempts):
+                    if attempt in link.attempts and _survives_move(attempt):
+                        attempt.stop(Verdict.MOVED, "an operator drained it")
 
     def warnings(self) -> list[str]:
         known = {replica.name for replica in self._traffic.fleet.links}
@@ -42,6 +51,11 @@ class Drains:
             for name in self.advice.drains
             if name not in known
         ]
+
+
+def _survives_move(attempt: Attempt) -> bool:
+    """A race's other attempt goes on."""
+    return isinstance(attempt.owner, Race) or bool(safe_places(attempt, monotonic()))
 
 
 def _reason(drain: Drain) -> str:
