@@ -51,7 +51,10 @@ def _check_failure(world, caller, record):
     if is_warranted is not None:
         assert is_warranted, f"lost: no cause for {reason}"
     elif reason == "overloaded" and not record.attempts:
-        assert has_small_queue, "lost: shed from a queue that had room"
+        # While replicas are out, the lower priorities give way.
+        is_short = any(world.was_troubled(name, 0, caller.ended_s) for name in world.sims)
+        gives_way = is_short and tenant.get("priority") != "high"
+        assert has_small_queue or gives_way, "lost: shed from a queue that had room"
     elif len(failed) < world.config["retry"]["attempts"] and len(record.attempts) < _MOST_ATTEMPTS:
         healthy = _healthy_throughout(world, caller)
         assert not (healthy and _can_be_saved(caller, tenant)), f"lost: with {healthy} healthy"

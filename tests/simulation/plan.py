@@ -149,6 +149,7 @@ def _config(rng, names):
         "hedging": {"enabled": rng.random() < 0.8, "budget": rng.choice((0.05, 0.5, 1))},
         "ejection": {"wait": rng.choice((2, 10))},
     }
+    config["location"] = {"zone": _maybe(rng, 0.3, replicas[0]["zone"])}
     return with_new_limits(config, rng)
 
 
