@@ -165,6 +165,8 @@ class World:
         has_pool = any(lane.get("pool") for lane in self.config["lanes"])
         big = self.replicas_of("long") if has_pool else ()
         sizes = ["long" if name in big else "short" for name in self.sims]
+        if self.config["location"]["zone"]:  # the far zones get one request in twenty
+            sizes *= 5
         fields = {"stream": True, "temperature": 0, "max_tokens": 2}
         return [await self._call(Ask(0, size=size, fields=fields)) for size in sorted(sizes)]
 
