@@ -84,6 +84,10 @@ def draw(seed):
     asks = [_ask(rng, at_s, has_poison) for at_s in sorted(moments)]
     if is_busy:
         engines = {name: own | {"token_gap_s": 0.1} for name, own in engines.items()}
+    if config["canary"]["enabled"]:
+        # One that is wrong as it rejoins has a wrong first baseline, which only peers could tell.
+        wrong = {name for t in troubles if t.name == "wrong" for name in t.replicas}
+        troubles = [t for t in troubles if t.name != "remove" or wrong.isdisjoint(t.replicas)]
     troubles.sort(key=lambda trouble: trouble.at_s)
     return Plan(engines, config, network, asks, troubles, warm_ups=60 * is_busy)
 
