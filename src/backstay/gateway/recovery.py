@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from backstay.gateway import endings, resume
 from backstay.gateway.attempt import Attempt
 from backstay.policy.poison import QUARANTINE_S
-from backstay.policy.retry import SAME_REPLICA_PAUSE_S
+from backstay.policy.retry import MOST_ATTEMPTS, SAME_REPLICA_PAUSE_S
 from backstay.records.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def _may_wait(request: "Request", now: float) -> bool:
 def _retry(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> bool:
     """On another replica if there is one, and otherwise on the same one after a pause."""
     traffic, ticket, tries = request.traffic, request.ticket, request.tries
+    was_refused = verdict is Verdict.REJECTED or attempt.differs
     if (failover := request.failover) is not None:
         failover.transcript.drop_held()
     if failover is not None and failover.transcript.has_begun:
@@ -93,6 +94,8 @@ def _retry(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -
         return False
     traffic.retries.fund(traffic.requests, now)
     elsewhere = tries.plan(attempt.link.replica, verdict, traffic.scheduler, traffic.retries, now)
+    if was_refused:  # it could not continue the answer, and may well replay it
+        ticket.avoid = tuple(other for other in ticket.avoid if other is not attempt.link.replica)
     pause_s = 0.0 if elsewhere else SAME_REPLICA_PAUSE_S
     if elsewhere is None:
         if not (verdict in (Verdict.BUSY, Verdict.UNREACHABLE) and _may_wait(request, now)):

@@ -76,7 +76,8 @@ async def count_sent(
         return
     try:
         with contextlib.suppress(TimeoutError):
-            api, body, longer = failover.bodies_to_count()
+            engines = {traffic.fleet.links[replica].engine for replica in model.replicas}
+            api, body, longer = failover.bodies_to_count(engines)
             async with asyncio.timeout(_COUNT_TIMEOUT_S):
                 before = await traffic.sizer.count(ticket, api, body, model)
                 after = await traffic.sizer.count(ticket, api, longer, model)

@@ -59,6 +59,11 @@ class Jury:
             watch.difference = UNRELATED
             watch.differ(sample, UNRELATED, "its output is degenerate", now, is_degenerate=True)
             return
+        if self._is_as_before(watch, sample):
+            watch.adopt(sample)
+            watch.agree(sample, 0, now, at_once=True)
+            watch.former, watch.is_vouched, watch.alert = None, False, ""
+            return
         if not watch.is_vouched:
             self._review_baseline(watch)
         if watch.baseline is None:
@@ -139,6 +144,13 @@ class Jury:
             if is_out != was_out:
                 changed.append(watch)
         return changed
+
+    def _is_as_before(self, watch: Watch, sample: Sample) -> bool:
+        """No fault brings back an old answer by chance, so the one in between was the wrong one."""
+        if watch.former is None or distance(watch.former, sample) > DRIFT:
+            return False
+        agreed = self._vote([watch, *self._peers(watch)])
+        return agreed is None or distance(agreed, sample) <= DRIFT
 
     def _peers(self, watch: Watch) -> list[Watch]:
         alike = (

@@ -54,6 +54,7 @@ class Watch:
             self._first_s = self._near_s
         self.identity = identity
         self.baseline: Sample | None = None
+        self.former: Sample | None = None  # the first baseline that gave way to a far one
         self.latest: Sample | None = None
         self.odd: Sample | None = None  # the last answer that differed
         self.odd_by = 0.0
@@ -146,6 +147,8 @@ class Watch:
             self.charge = self.odd.identity, f"{self.reason} (no second canary confirmed it)"
 
     def adopt(self, sample: Sample) -> None:
+        if self.former is None and self.baseline and distance(self.baseline, sample) > GROSS:
+            self.former = self.baseline
         self.baseline, self.is_firm, self.has_restarted = sample, False, False
         self._exact_s = sample.sent_s
 

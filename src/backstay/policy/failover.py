@@ -1,5 +1,7 @@
 """How a stream that has begun is finished by another attempt: continued, or else replayed."""
 
+from collections.abc import Collection
+
 from backstay.policy.replica import Replica
 from backstay.wire.apis import CHAT, COMPLETIONS, Api
 from backstay.wire.body import Body, cap_output, read_body
@@ -114,12 +116,14 @@ class Failover:
             return continuation(self._api, body, engine, half, "", 0)
         return self._continuation(self._api, body, engine)
 
-    def bodies_to_count(self) -> tuple[Api, Body, Body]:
+    def bodies_to_count(self, engines: Collection[str | None]) -> tuple[Api, Body, Body]:
         """Two prompts that differ by what was sent. Only a chat or a completion counts exactly."""
         api, body = self._api, self._body
         if api.shape != "openai":
             api, body = CHAT, read_body(CHAT, _SHORT_CHAT, 0)
-        return api, body, self._continuation(api, body, self.engine)
+        # Any of `engines` may count, and SGLang would leave out reasoning in the others' form.
+        engine = "sglang" if "sglang" in engines else self.engine
+        return api, body, self._continuation(api, body, engine)
 
     def closing(self, reason: str, input_tokens: int) -> bytes:
         seam = self.transcript.seam
