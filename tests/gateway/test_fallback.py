@@ -108,6 +108,8 @@ async def test_vectors_json_and_forced_tools_get_the_error(lab):
         gateway.post("/v1/embeddings", {"model": "sim", "input": "Hi"}),
         gateway.chat(**judge.KINDS["JSON"]),
         gateway.chat(**judge.KINDS["tool call"], tool_choice="required"),
+        gateway.chat(guided_choice=["yes", "no"]),
+        gateway.chat(functions=[{"name": "f"}], function_call={"name": "f"}),
     ):
         assert code(await reply) == (503, "unavailable")
 

@@ -13,6 +13,14 @@ _NO_HEADERS: Mapping[bytes, bytes] = MappingProxyType({})
 _LARGE_BODY_BYTES = 2**20
 
 
+class Claims(Struct, frozen=True, gc=False):
+    """What a call's headers say. Any may be empty."""
+
+    user: str = ""
+    session: str = ""
+    passed_on: bytes = b""  # header lines for the engine
+
+
 class Call(Struct, eq=False, gc=False):
     method: bytes = b""
     path: bytes = b""
@@ -24,9 +32,7 @@ class Call(Struct, eq=False, gc=False):
     speaks_chunks: bool = True
     api: Api | None = None
     tenant: Tenant | None = None
-    user: str = ""  # as the headers claim
-    session: str = ""
-    passed_on: bytes = b""  # header lines for the engine
+    claims: Claims = Claims()
     refusal: Refusal | None = None  # met before the request was whole
     reply_headers: bytes = b""
 

@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -19,6 +20,7 @@ from backstay.wire.refusal import Refusal, invalid
 
 MAX_PIPELINED = 16
 SLOWEST_UPLOAD_BYTES_PER_S = 1024
+_SCREENED = attrgetter("path", "api", "reply_headers", "tenant", "claims")
 
 
 class Service(Protocol):
@@ -109,28 +111,10 @@ class Caller(asyncio.Protocol):
         headers, service = call.headers, self._callers.service
         # The same head gets the same answer from the same service, which a reload replaces.
         head = service, call.method, call.path, headers
-        if head == self._screened_head:
-            (
-                call.path,
-                call.api,
-                call.tenant,
-                call.reply_headers,
-                call.user,
-                call.session,
-                call.passed_on,
-            ) = self._screened
-        else:
+        if head != self._screened_head:
             service.screen(call)
-            self._screened_head = head
-            self._screened = (
-                call.path,
-                call.api,
-                call.tenant,
-                call.reply_headers,
-                call.user,
-                call.session,
-                call.passed_on,
-            )
+            self._screened_head, self._screened = head, _SCREENED(call)
+        call.path, call.api, call.reply_headers, call.tenant, call.claims = self._screened
         if len(self._pending) >= MAX_PIPELINED:
             raise invalid(f"More than {MAX_PIPELINED} requests were sent ahead of their answers.")
         # The parser has checked that it is digits, but thousands of zeros would trouble int().

@@ -35,6 +35,8 @@ class Crashes:
         )
 
     def note(self, attempt: Attempt, is_stream: bool, now: float) -> None:
+        if not self._made_no_progress:  # replicas that die together were not crashed in turn
+            self._losses = {k: s for k, s in self._losses.items() if now - s > poison.TOGETHER_S}
         self._losses[attempt.link] = now  # so one crash counts once, however often it was met
         self._made_no_progress |= poison.is_suspect(
             tokens=attempt.tokens, is_stream=is_stream, ran_s=now - attempt.began_s, was_alone=False

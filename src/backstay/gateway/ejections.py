@@ -155,16 +155,10 @@ class Ejections:
         if isinstance(attempt.owner, Race) or standing.slow_pace is None:
             return False
         request = recovery.request_of(attempt)
-        ticket = request.ticket
         # Half of its attempts are kept for real failures.
         if request.body is None or len(request.tries.records) >= MOST_ATTEMPTS // 2:
             return False
-        if attempt.is_paused or not any(
-            other.is_in_service
-            and other not in ticket.avoid
-            and other.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
-            for other in safe_places(attempt, now)
-        ):
+        if attempt.is_paused or not safe_places(attempt, now):
             return False
         made: float = attempt.tokens
         if not attempt.is_stream:

@@ -3,6 +3,7 @@
 Only a request that has been sent nothing falls back, and only once to a model.
 """
 
+import re
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from msgspec import Struct
 from backstay.config.schema import Fallback
 from backstay.gateway.attempt import Attempt
 from backstay.policy.catalog import Model
+from backstay.policy.scheduler import unavailable
 from backstay.policy.sizing import Size
 from backstay.records.request import FIXED_MESSAGE
 from backstay.wire import canned, http
@@ -19,6 +21,7 @@ from backstay.wire.refusal import Refusal
 if TYPE_CHECKING:
     from backstay.gateway.request import Request
 
+_OUTPUT_CAP = re.compile(rb"x-backstay-max-output-tokens: \d+\r\n")
 _OUTAGES = ("unavailable", "upstream_failed", "overloaded")
 
 
@@ -60,7 +63,23 @@ def take_over(request: "Request", refusal: Refusal, attempt: Attempt | None) -> 
     return True
 
 
+def could_take_over(request: "Request") -> bool:
+    """For a request that has been sent nothing, if its replica were given up on."""
+    degraded = request.degraded or _plan(request, unavailable(request.model))
+    if degraded is None or request.body is None:
+        return False
+    if degraded.own.message and canned.can_answer(request.body):
+        return True
+    model = None if degraded.stand_in else _other_model(request, degraded)
+    return model is not None and any(replica.is_in_service for replica in model.replicas)
+
+
 def _degrade(request: "Request", cause: Refusal) -> Degraded | None:
+    request.degraded = _plan(request, cause)
+    return request.degraded
+
+
+def _plan(request: "Request", cause: Refusal) -> Degraded | None:
     traffic, body = request.traffic, request.body
     # Another model's vectors or scores cannot be mixed with this one's.
     if body is None or not request.api.output_fields or traffic.stopping:
@@ -70,9 +89,8 @@ def _degrade(request: "Request", cause: Refusal) -> Degraded | None:
     asked = request.model or body.model
     for name, own in traffic.config.models.items():
         if own.fallback and asked in (name, *own.aliases) and _may_use(request, name, *own.aliases):
-            request.degraded = Degraded(name, own.fallback, cause, request.call.reply_headers)
-            break
-    return request.degraded
+            return Degraded(name, own.fallback, cause, request.call.reply_headers)
+    return None
 
 
 def _may_use(request: "Request", *names: str) -> bool:
@@ -101,7 +119,16 @@ def _requeue(request: "Request", degraded: Degraded, attempt: Attempt | None) ->
     request.model, request.failover, request.waiting = model.name, None, None
     ticket.tokens, ticket.queued_s, ticket.unable_s = request.input_tokens, 0.0, None
     try:
-        traffic.sizes.place(ticket, body, model, Size(request.input_tokens, body.estimate.floor))
+        size = Size(request.input_tokens, body.estimate.floor)
+        traffic.sizes.place(ticket, body, model, size)
+        if _OUTPUT_CAP.search(degraded.headers):  # the other model may have less room
+            request.call.reply_headers, body.max_tokens = (
+                _OUTPUT_CAP.sub(b"", degraded.headers),
+                None,
+            )
+            at_most = min(body.estimate.ceiling, 2 * size.tokens)  # it may be only an estimate
+            request.cap_output(body, model, Size(max(size.tokens, at_most), size.surely))
+            degraded.headers = request.call.reply_headers
         _label(request, degraded, model.name)
         request.queue(now)
     except Refusal:

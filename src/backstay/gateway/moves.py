@@ -11,12 +11,19 @@ from backstay.wire.continuation import CONTINUING_ENGINES, can_continue
 
 
 def safe_places(attempt: Attempt, now: float) -> list[Replica]:
-    """The other replicas that would surely finish its answer. It must be in no race."""
+    """The other replicas that would take it at once, and surely finish its answer.
+
+    It must be in no race.
+    """
     request, own = request_of(attempt), attempt.link.replica
     traffic, ticket, failover = request.traffic, request.ticket, request.failover
     if len(request.tries.records) + 1 >= MOST_ATTEMPTS:
         return []
-    others = traffic.scheduler.able(replace(ticket, avoid=(own,)), now)
+    others = [
+        other
+        for other in traffic.scheduler.able(replace(ticket, avoid=(*ticket.avoid, own)), now)
+        if other.is_in_service and other.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
+    ]
     if failover is None or not failover.transcript.has_begun:
         return [] if attempt.flowing else others
     # Whether reasoning can be continued depends on the model's template.

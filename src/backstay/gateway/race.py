@@ -31,7 +31,7 @@ class Race:
         self._request, self._first, self._spare = request, first, spare
         link = traffic.fleet.links[spare.replica]
         payload = traffic.outbound.build(request.call, body, first.model)
-        head = link.pool.head(api.path, payload, request.call.passed_on)
+        head = link.pool.head(api.path, payload, request.call.claims.passed_on)
         answer = Answer(api, spare.slots)
         self._second = Attempt(
             self, api, link, answer, head, payload, first.model, first.prompt_tokens, monotonic()

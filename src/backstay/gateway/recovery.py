@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
-from backstay.gateway import endings, resume
+from backstay.gateway import endings, fallback, resume
 from backstay.gateway.attempt import Attempt
 from backstay.policy.poison import QUARANTINE_S
 from backstay.policy.retry import MOST_ATTEMPTS, SAME_REPLICA_PAUSE_S
@@ -33,15 +33,15 @@ def recover(request: "Request", attempt: Attempt, verdict: Verdict, now: float) 
 
 
 def could_move(request: "Request") -> bool:
-    """Whether another replica could take it, from the one that it is on."""
+    """Whether another replica could take it from the one that it is on, or else its fallback."""
     own, failover = request.ticket.replica, request.failover
     has_begun = failover is not None and failover.transcript.has_begun
-    return own is not None and any(
-        other.version == own.version or not has_begun
-        for other in request.traffic.scheduler.able(
-            replace(request.ticket, avoid=(own,)), monotonic()
-        )
-    )
+    if own is None:
+        return False
+    others = request.traffic.scheduler.able(replace(request.ticket, avoid=(own,)), monotonic())
+    if has_begun:
+        return any(other.version == own.version for other in others)
+    return bool(others) or fallback.could_take_over(request)
 
 
 def request_of(attempt: Attempt) -> "Request":

@@ -142,7 +142,7 @@ class Request(Struct, eq=False):
         if self.api.output_fields:
             ticket.slots = body.prompts * body.choices
             if traffic.sizes.caps_output:
-                self._cap_output(body, model, size)
+                self.cap_output(body, model, size)
         self._deadline_s = self.arrived_s + lane.deadline_s
         if self._deadline_s - now < traffic.horizon_s:
             self._arm_deadline(now)
@@ -152,7 +152,7 @@ class Request(Struct, eq=False):
         if left_s := self.traffic.quarantine.left_s(self.tenant.name, self.call.body, now):
             raise endings.quarantined(left_s)
 
-    def _cap_output(self, body: Body, model: Model, size: Size) -> None:
+    def cap_output(self, body: Body, model: Model, size: Size) -> None:
         if cap := self.traffic.sizes.output_cap(body, model, size, self.ticket.observed):
             if cap != body.max_tokens:
                 self.call.reply_headers += b"x-backstay-max-output-tokens: %d\r\n" % cap
@@ -190,7 +190,7 @@ class Request(Struct, eq=False):
             self.reply.comment(b"resumed, " + link.header.rstrip(), now)
         payload = traffic.outbound.build(self.call, body, self.model)
         head, answer = (
-            link.pool.head(api.path, payload, self.call.passed_on),
+            link.pool.head(api.path, payload, self.call.claims.passed_on),
             Answer(api, ticket.slots),
         )
         attempt = Attempt(self, api, link, answer, head, payload, self.model, ticket.tokens, now)

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from backstay.config.schema import Config
 from backstay.gateway.browsers import Browsers
-from backstay.gateway.call import Call
+from backstay.gateway.call import Call, Claims
 from backstay.gateway.caller import Caller
 from backstay.gateway.endings import outcome
 from backstay.gateway.outbound import passed_on
@@ -39,8 +39,7 @@ class Routes:
             if call.method == b"OPTIONS" or path in _PROBES:
                 return
         call.tenant = self._traffic.identity.tenant(call)
-        call.user, call.session = self._traffic.identity.claims(call)
-        call.passed_on = passed_on(call)
+        call.claims = Claims(*self._traffic.identity.claims(call), passed_on(call))
         if call.headers.get(b"content-encoding", b"identity") != b"identity":
             raise Refusal("unsupported_encoding", "Send the body uncompressed.")
 
@@ -62,7 +61,7 @@ class Routes:
         elif call.method == b"OPTIONS":
             caller.reply(200, self._browsers.preflight_headers(call), b"")
         elif call.api is not None and (tenant := call.tenant) is not None:
-            ticket = Ticket((tenant.name, call.user), tenant.priority, call.session)
+            ticket = Ticket((tenant.name, call.claims.user), tenant.priority, call.claims.session)
             reply, tries = Reply(caller, call.api, ticket.observed), Tries(ticket)
             Request(self._traffic, reply, call, call.api, tenant, ticket, tries).start()
         elif call.path == b"/healthz":

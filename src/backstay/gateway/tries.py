@@ -58,6 +58,10 @@ class Tries(Struct, eq=False):
             ticket.avoid = ()  # one that failed it once is better than one that is gone
             elsewhere = bool(scheduler.able(replace(ticket, avoid=(replica,)), now))
         again = verdict is not Verdict.MISSING and not replica.breaker.is_probe(ticket)
+        # A replica that is still there is worth another try before a session changes version.
+        if again and verdict not in _GONE and self._fruitless + 1 < policy.attempts:
+            away = replace(ticket, avoid=(*ticket.avoid, replica))
+            elsewhere = elsewhere and scheduler.keeps_version(away, now)
         if not (elsewhere or again):
             return None
         if not policy.allows(verdict, self._fruitless, len(self.records), now):

@@ -69,6 +69,11 @@ class Catalog:
         models = set(self.models.values())
         return models.pop() if len(models) == 1 else None
 
+    def is_only_model(self, name: str) -> bool:
+        """Whether neither a replica nor the config knows of another."""
+        named = (self.models.get(key) for key in self._config.models)
+        return all(model and model.name == name for model in (*self.models.values(), *named))
+
     def may_appear(self, name: str | None) -> bool:
         """Whether a replica that has not yet said what it serves might serve this."""
         named = any(name in (key, *own.aliases) for key, own in self._config.models.items())

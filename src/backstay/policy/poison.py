@@ -16,6 +16,7 @@ PROBATION_S = 0.5
 STREAM_PROBATION_S = 3.0
 # A lost connection was a crash if polls find the replica down about then.
 CONFIRMED_WITHIN_S = 1.0
+TOGETHER_S = 0.1  # too soon for an engine to have read a resumed answer and died of it
 _MOST_ENTRIES = 4096
 
 

@@ -21,7 +21,7 @@ _FREE = frozenset(
 
 class RetryPolicy:
     def __init__(self, config: Retry, now: float) -> None:
-        self._attempts = config.attempts
+        self.attempts = config.attempts
         self._share = config.budget
         capacity = config.min_per_second * _SAVED_S + config.budget * _SAVED_REQUESTS
         self._budget = Bucket(capacity, config.min_per_second, now)
@@ -34,7 +34,7 @@ class RetryPolicy:
 
     def allows(self, verdict: Verdict, fruitless: int, attempts: int, now: float) -> bool:
         """Spends from the budget if the answer is yes. `fruitless` attempts delivered nothing."""
-        if fruitless >= self._attempts or attempts >= MOST_ATTEMPTS:
+        if fruitless >= self.attempts or attempts >= MOST_ATTEMPTS:
             return False
         if verdict in _BUDGETED and self._budget.level(now) >= 1:
             self._budget.spend(1, now)

@@ -92,11 +92,16 @@ class Scheduler:
     def start_spare(self, ticket: Ticket, now: float) -> bool:
         """Start a ticket only on room that nobody is waiting for, and never on a second version."""
         lane = self.lanes[ticket.lane]
-        if self.placement.splits and not self.placement.keeps_version(
-            self._candidates(ticket), ticket, now
-        ):
+        if not self.keeps_version(ticket, now):
             return False
         return not self.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now)
+
+    def keeps_version(self, ticket: Ticket, now: float) -> bool:
+        """Whether it would get the same version if it avoided no replica."""
+        placement = self.placement
+        return not placement.splits or placement.keeps_version(
+            self._candidates(ticket), ticket, now
+        )
 
     def resubmit(self, ticket: Ticket, now: float) -> None:
         """Put a released ticket at the head of its lane, for another attempt."""
@@ -192,8 +197,9 @@ class Scheduler:
         """Whether a replica that would be taking this traffic is out."""
         pools, split = self.lanes[lane].pools, self.placement.split_of(model)
         # One that has been down since the start has not said what it serves.
+        is_sole = self.catalog.is_only_model(model)
         return any(
-            (model in replica.models or (replica.state == "down" and not replica.models))
+            (model in replica.models or (is_sole and replica.state == "down"))
             and (shedding.is_out(replica, now) or replica in self.outages.cut_off)
             for replica in self.replicas
             if replica.pool in pools and (split is None or split.share(replica.version))

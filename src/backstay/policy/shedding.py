@@ -3,6 +3,7 @@
 from backstay.policy.breaker import EVERYBODY
 from backstay.policy.lanes import Lane
 from backstay.policy.replica import Replica
+from backstay.policy.routing import YIELDING
 from backstay.policy.ticket import PRIORITIES, Ticket
 
 LOWEST_WAITS_S = 1.0
@@ -11,7 +12,7 @@ _LATELY_S = 10.0
 
 
 def is_out(replica: Replica, now: float) -> bool:
-    if replica.exclusions or replica.state not in ("ready", "unknown"):
+    if replica.exclusions.keys() - YIELDING or replica.state not in ("ready", "unknown"):
         return True
     return not replica.breaker.allows(EVERYBODY, now) or replica.breaker.state == "probing"
 

@@ -3,7 +3,7 @@
 A record does not time its attempts, so in doubt the request counts.
 """
 
-from backstay.records.request import RequestRecord
+from backstay.records.request import FIXED_MESSAGE, RequestRecord
 from backstay.records.taint import Taint
 from backstay.records.verdict import Verdict
 
@@ -12,7 +12,7 @@ _UNSERVED = (Verdict.UNREACHABLE, Verdict.BUSY, Verdict.MISSING)
 
 def authors(record: RequestRecord) -> set[str]:
     """The replicas whose output the caller may have been sent."""
-    attempts = record.attempts
+    attempts = [] if record.fallback == FIXED_MESSAGE else record.attempts
     finished = [place for place, each in enumerate(attempts) if each.verdict is Verdict.OK]
     if finished:
         attempts = attempts[: finished[0] + 1]

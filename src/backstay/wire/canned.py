@@ -6,12 +6,11 @@ from typing import Any
 from backstay.wire import sse
 from backstay.wire.apis import CHAT, Api
 from backstay.wire.body import Body
-from backstay.wire.continuation import option
+from backstay.wire.continuation import GRAMMAR_FIELDS, option
 from backstay.wire.lenient import dumps
 
 MODEL = "backstay-fallback"
 _MOST_CHOICES = 16
-_GRAMMARS = ("grammar", "json_schema", "structured_outputs", "regex", "ebnf", "guided_json")
 
 Json = dict[str, Any]
 
@@ -28,7 +27,8 @@ def can_answer(body: Body) -> bool:
         body.prompts * body.choices <= _MOST_CHOICES
         and all(each in (None, {"type": "text"}) for each in formats)
         and tool_choice in (None, "auto", "none")
-        and not any(option(body, name) for name in _GRAMMARS)
+        and option(body, "function_call") in (None, "auto", "none")
+        and not any(option(body, name) for name in GRAMMAR_FIELDS)
     )
 
 

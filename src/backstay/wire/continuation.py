@@ -16,11 +16,14 @@ _CONTINUING_BY_PATH = {MESSAGES.path: ("llamacpp",), RESPONSES.path: ("vllm", "l
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 256
+GRAMMAR_FIELDS = (
+    *("grammar", "json_schema", "structured_outputs", "regex", "ebnf", "structural_tag"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
 # A grammar starts again from its root, so it would nest or double what was sent. The others
 # change what the output is made of.
 _UNSAFE_FIELDS = (
-    *("grammar", "json_schema", "structured_outputs", "regex", "ebnf", "structural_tag"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *GRAMMAR_FIELDS,
     "output_format",
     *("echo", "suffix", "use_beam_search", "prompt_embeds", "input_ids", "truncate_prompt_tokens"),
 )
