@@ -65,7 +65,10 @@ def _default(field: FieldInfo, kind: str) -> str:
         return "required"
     if value is None or value == []:
         return ""
-    units = {"duration": {"h": 3600, "m": 60, "s": 1, "ms": 0.001}, "size": {"MB": 2**20, "B": 1}}
+    units = {
+        "duration": {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001},
+        "size": {"GB": 2**30, "MB": 2**20, "B": 1},
+    }
     for unit, size in units.get(kind, {}).items():
         if value % size == 0:
             return f"`{value / size:g}{unit}`"

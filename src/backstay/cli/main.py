@@ -6,15 +6,21 @@ import typer
 
 from backstay import __version__
 from backstay.cli import (
+    alerts,
     check,
+    cost,
     demo,
     drain,
+    feedback,
     quarantine,
     reload,
     replay,
+    requests,
     rollback,
     serve,
     sim,
+    slo,
+    slo_rules,
     status,
     tainted,
 )
@@ -53,6 +59,8 @@ app.command(epilog=reload.EXAMPLE)(reload.reload)
 app.command(epilog=rollback.EXAMPLE)(rollback.rollback)
 app.command(epilog=quarantine.EXAMPLE)(quarantine.quarantine)
 app.command(epilog=tainted.EXAMPLE)(tainted.tainted)
+for module in (slo, slo_rules, alerts, requests, cost, feedback):
+    module.register(app)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)
 app.command(epilog=sim.EXAMPLE)(sim.sim)

@@ -4,8 +4,15 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from backstay.config.alerts import Alerts
+from backstay.config.costs import Costs
+from backstay.config.feedback import Feedback
+from backstay.config.provisioned import Provisioned
+from backstay.config.section import Section as Section
+from backstay.config.slo import Objective
+from backstay.config.telemetry import Telemetry
 from backstay.config.values import (
     Address,
     Amount,
@@ -34,12 +41,6 @@ GlobalLimit = Literal[
     "per_user_rate",
     "per_session_turns",
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
 
 
 class Admin(Section):
@@ -171,6 +172,7 @@ class Tenant(Section):
     """Input and output tokens together."""
     concurrency: Count | None = None
     """Requests queued or running."""
+    provisioned: Provisioned | None = None
     hold: Literal["nothing", "tool_calls", "unsafe"] = "tool_calls"
     """What a stream holds until it is whole. `unsafe` adds answers that cannot be continued."""
     observe: list[TenantLimit] | bool = False
@@ -280,6 +282,15 @@ class Canary(Section):
     """How often each replica is sent a canary."""
 
 
+class Retention(Section):
+    keep_requests: Seconds = 35 * 86400
+    """How long each request's own record is kept."""
+    keep_totals: Seconds = 400 * 86400
+    """How long totals are kept. No report can look further back."""
+    max_size: Bytes = 4 * 2**30
+    """Past this, the oldest requests' records go early. Totals stay."""
+
+
 class Config(Section):
     listen: Listen = Address("127.0.0.1", 8080)
     """The gateway's address."""
@@ -311,3 +322,9 @@ class Config(Section):
     hedging: Hedging = Hedging()
     breaker: Breaker = Breaker()
     canary: Canary = Canary()
+    ledger: Retention = Retention()
+    slos: list[Objective] = []
+    alerts: Alerts = Alerts()
+    telemetry: Telemetry = Telemetry()
+    costs: Costs = Costs()
+    feedback: Feedback = Feedback()

@@ -4,6 +4,7 @@ Both structs are stored by position, so a new field goes last and has a default.
 """
 
 from random import getrandbits
+from time import time_ns
 from typing import Literal
 
 from msgspec import Struct
@@ -12,15 +13,27 @@ from backstay.records.verdict import Verdict
 
 Outcome = Literal["good", "bad", "cancelled", "unauthenticated", "malformed"]
 FIXED_MESSAGE = "message"
+# Refusals that the tenant brought on itself.
+OVER_QUOTA = frozenset({"rate_limited", "tenant_concurrency", "user_concurrency", "session_turns"})
 
 
 def new_request_id() -> str:
-    return f"req_{getrandbits(96):024x}"
+    """Ids rise with time, so the ledger's index only ever grows at its end."""
+    return f"req_{time_ns():016x}{getrandbits(32):08x}"
 
 
 class AttemptRecord(Struct, array_like=True, gc=False):
+    """A request's only attempt, if it went well, has the request's times and tokens.
+
+    It then leaves them out, and `RequestRecord.timed_attempts` fills them in.
+    """
+
     replica: str
     verdict: Verdict
+    began_s: float | None = None  # after the request's arrival
+    duration_s: float = 0.0
+    input_tokens: int = 0  # that the engine was asked to read; 0 if it refused or was not reached
+    output_tokens: int = 0  # that it made, delivered or not
 
 
 class RequestRecord(Struct, array_like=True, gc=False):
@@ -47,3 +60,44 @@ class RequestRecord(Struct, array_like=True, gc=False):
     unprotected: bool = False  # its stream could not have been resumed, from some point on
     hedged: bool = False  # two of its attempts ran at once
     fallback: str = ""  # the model that answered in place of `model`, or FIXED_MESSAGE
+    version: str = ""  # of its last attempt's replica
+    user: str = ""  # a pseudonym
+    session: str = ""  # a pseudonym
+    is_counted: bool = False  # whether its tokens are the engine's count, and not an estimate
+    cached_tokens: int | None = None  # the part of the input; None if the engine did not say
+    reasoning_tokens: int | None = None  # the part of the output
+    client_retry: int = 0  # how often the caller's client says that it has tried before
+    traceparent: str = ""
+    provisioned: bool = False  # it was within its tenant's promised throughput
+
+    @property
+    def ended_s(self) -> float:
+        """In Unix time. A request counts in the window in which it ended."""
+        return self.time_s + self.duration_s
+
+    @property
+    def token_gap_s(self) -> float | None:
+        """The mean time between tokens, for a stream that finished normally."""
+        if self.first_token_s is None or self.output_tokens < 2 or self.outcome != "good":
+            return None
+        return max(0.0, self.duration_s - self.first_token_s) / (self.output_tokens - 1)
+
+    @property
+    def timed_attempts(self) -> list[AttemptRecord]:
+        if len(self.attempts) != 1 or (only := self.attempts[0]).began_s is not None:
+            return self.attempts
+        times = self.queue_s, self.duration_s - self.queue_s
+        return [
+            AttemptRecord(only.replica, only.verdict, *times, self.input_tokens, self.output_tokens)
+        ]
+
+
+class Batch(Struct, gc=False):
+    """What one gateway process recorded over a span of time. An empty one shows that it lived."""
+
+    run: str  # names the process
+    number: int  # from 0, with none skipped unless it was lost
+    first_record: int  # how many records came before, lost ones too
+    from_s: float  # Unix time
+    until_s: float
+    records: list[RequestRecord]

@@ -12,6 +12,8 @@ from backstay.config.schema import Config
 from backstay.config.warnings import weak_settings
 from backstay.console.adviser import Adviser
 from backstay.console.app import admin_app
+from backstay.console.control import Control
+from backstay.console.features import FEATURES
 from backstay.console.follower import Follower
 from backstay.runtime import link, reloader
 from backstay.runtime.lifeline import Lifeline, adopt
@@ -47,6 +49,9 @@ async def run(lifeline: Lifeline) -> None:
     assert handoff.supervisor_fd is not None
     supervisor_end = adopt(handoff.supervisor_fd)
 
+    control = Control(config, state, handoff.secret, functools.partial(link.ask, link_end))
+    features = [feature(control) for feature in FEATURES]
+
     def build(config: Config) -> ASGIApp:
         return admin_app(
             config,
@@ -57,6 +62,8 @@ async def run(lifeline: Lifeline) -> None:
             ask_reload=functools.partial(reloader.ask, supervisor_end),
             started_s=handoff.started_s,
             warnings=weak_settings(config),
+            routers=[feature.router for feature in features],
+            control=control,
         )
 
     app = build(config)
@@ -67,7 +74,8 @@ async def run(lifeline: Lifeline) -> None:
     async def reload_when_told() -> None:
         nonlocal app
         async for config_json in lifeline.configs():
-            app = build(Config.model_validate_json(config_json))
+            control.config = Config.model_validate_json(config_json)
+            app = build(control.config)
 
     settings = uvicorn.Config(
         current_app,
@@ -80,10 +88,8 @@ async def run(lifeline: Lifeline) -> None:
         timeout_graceful_shutdown=STOP_S,
     )
     async with asyncio.TaskGroup() as tasks:
-        following = tasks.create_task(follower.run())
-        advising = tasks.create_task(adviser.run())
-        reloading = tasks.create_task(reload_when_told())
+        jobs = [follower.run(), adviser.run(), reload_when_told(), control.keep_ledger()]
+        running = [tasks.create_task(job) for job in (*jobs, *(f.run() for f in features))]
         await _Server(settings, lifeline).serve([adopt(handoff.listener_fd)])
-        following.cancel()
-        advising.cancel()
-        reloading.cancel()
+        for task in running:
+            task.cancel()

@@ -71,12 +71,14 @@ async def run(lifeline: Lifeline) -> None:
 
     async with asyncio.TaskGroup() as tasks:
         answering = tasks.create_task(link.answer(link_end, status, gateway.advise, gateway.pardon))
+        beating = tasks.create_task(journal.beat())
         reloading = tasks.create_task(reload_when_told())
         await lifeline.told_to_stop()
         reloading.cancel()
         hurrying = tasks.create_task(hurry_when_told())
         await gateway.stop(config.shutdown_grace)
         answering.cancel()
+        beating.cancel()
         hurrying.cancel()
     if not journal.close(FLUSH_S):
         _log.warning("the disk did not take the journal's last records within %g s", FLUSH_S)

@@ -5,15 +5,18 @@ import contextlib
 import logging
 import os
 import queue
+import secrets
 import threading
+import time
 from pathlib import Path
 
 import msgspec
 
-from backstay.records.request import RequestRecord
+from backstay.records.request import Batch, RequestRecord
 from backstay.storage import segments
 
 BATCH_S = 0.2
+HEARTBEAT_S = 1.0
 FRAME_RECORDS = 2048
 BACKLOG_BYTES = 16 * 2**20
 SEGMENT_BYTES = 8 * 2**20
@@ -103,6 +106,8 @@ class JournalWriter:
         self._loop = asyncio.get_running_loop()
         self._batch: list[RequestRecord] = []
         self._frames: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
+        self._run, self._number, self._appended = secrets.token_hex(8), 0, 0
+        self._from_s = time.time()
         self.fault = ""  # why the last write failed, until one succeeds
         # Each counter has one writer, so none needs a lock. These are the loop's:
         self._queued_bytes = self._dropped = 0
@@ -120,6 +125,13 @@ class JournalWriter:
             self._loop.call_later(BATCH_S, self.flush)
         self._batch.append(record)
 
+    async def beat(self) -> None:
+        """Write even with no traffic, so that a silent journal means a gateway that is down."""
+        while True:
+            if not self._batch:
+                self._enqueue([])
+            await asyncio.sleep(HEARTBEAT_S)
+
     def flush(self) -> None:
         batch, self._batch = self._batch, []
         for start in range(0, len(batch), FRAME_RECORDS):
@@ -128,28 +140,32 @@ class JournalWriter:
     def close(self, timeout_s: float) -> bool:
         """Write what is left, and say whether the disk answered in time. This blocks."""
         self.flush()
+        self._enqueue([])
         self._frames.put(None)
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
     def _enqueue(self, records: list[RequestRecord]) -> None:
+        until_s = max(time.time(), self._from_s)
+        batch = Batch(self._run, self._number, self._appended, self._from_s, until_s, records)
         try:
-            payload = msgspec.msgpack.encode(records)
+            payload = msgspec.msgpack.encode(batch)
         except (UnicodeError, OverflowError):
             payload = b""
-        if 0 < len(payload) <= segments.MAX_PAYLOAD_BYTES:
-            frame = segments.frame(payload)
-            if self._queued_bytes - self._settled_bytes + len(frame) > self._backlog_bytes:
-                self._dropped += len(records)
-            else:
-                self._queued_bytes += len(frame)
-                self._frames.put((frame, len(records)))
-        elif len(records) == 1:
-            self._dropped += 1
-        else:
+        fits = 0 < len(payload) <= segments.MAX_PAYLOAD_BYTES
+        if not fits and len(records) > 1:
             # Halve it, so that a record which cannot be stored costs only itself.
             self._enqueue(records[: len(records) // 2])
             self._enqueue(records[len(records) // 2 :])
+            return
+        self._number, self._from_s = self._number + 1, until_s
+        self._appended += len(records)
+        frame = segments.frame(payload) if fits else b""
+        if frame and self._queued_bytes - self._settled_bytes + len(frame) <= self._backlog_bytes:
+            self._queued_bytes += len(frame)
+            self._frames.put((frame, len(records)))
+        else:
+            self._dropped += len(records)
 
     def _write_frames(self) -> None:
         while (item := self._frames.get()) is not None:

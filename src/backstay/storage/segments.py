@@ -2,7 +2,8 @@
 
 A journal is a folder of segments, `<number>.journal`, whose numbers rise in the order written.
 A segment is a header and then frames. A frame is a length, a CRC-32 and that many bytes of
-msgpack: a list of request records. Only one process ever writes a given segment.
+msgpack: a batch, or in format 1 a bare list of request records. Only one process ever
+writes a given segment.
 """
 
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from backstay.records.problem import Problem
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"BACKSTAY"
 HEADER = struct.Struct("<8sI")  # magic, version
 FRAME = struct.Struct("<II")  # the payload's length and its CRC-32

@@ -37,6 +37,7 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = path / "journal"
+        self.ledger = path / "ledger.sqlite"
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""The stores outside the state folder's own files."""

@@ -1,0 +1,1 @@
+"""What callers got and what it cost: records, objectives, alerts, cost and feedback."""
