@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
+from prometheus_client.core import Metric
 from sqlalchemy import Connection
 
 from backstay.backends.database import Database, Unusable
@@ -38,6 +39,7 @@ class Control:
         self.secret = secret
         self.ask_gateway = ask_gateway
         self.warnings: dict[str, str] = {}  # for `status`, by whoever raised them
+        self.collectors: list[Callable[[], Awaitable[Iterable[Metric]]]] = []  # for /metrics
         self._database: Database | None = None
         self._taking = asyncio.Lock()
         self._threads = asyncio.Semaphore(4)

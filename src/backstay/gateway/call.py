@@ -19,6 +19,11 @@ class Claims(Struct, frozen=True, gc=False):
     user: str = ""
     session: str = ""
     passed_on: bytes = b""  # header lines for the engine
+    client_retry: int = 0
+    traceparent: str = ""
+
+
+NO_CLAIMS = Claims()
 
 
 class Call(Struct, eq=False, gc=False):
@@ -32,7 +37,7 @@ class Call(Struct, eq=False, gc=False):
     speaks_chunks: bool = True
     api: Api | None = None
     tenant: Tenant | None = None
-    claims: Claims = Claims()
+    claims: Claims = NO_CLAIMS
     refusal: Refusal | None = None  # met before the request was whole
     reply_headers: bytes = b""
 

@@ -1,14 +1,17 @@
 """Who is calling: the tenant that a key proves, and the user and session that it claims."""
 
+import re
 from hashlib import sha256
 
 from backstay.config.schema import Config
 from backstay.config.schema import Tenant as TenantConfig
-from backstay.gateway.call import Call
+from backstay.gateway.call import NO_CLAIMS, Call, Claims
+from backstay.gateway.outbound import passed_on
 from backstay.policy.tenant import Tenant
+from backstay.records.pseudonym import shortened
 from backstay.wire.refusal import Refusal
 
-_LONGEST_CLAIM = 64
+_TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Identity:
@@ -55,20 +58,18 @@ class Identity:
         mend = "Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         raise Refusal("invalid_api_key", f"{cause} {mend}")
 
-    def claims(self, call: Call) -> tuple[str, str]:
-        """The user and the session that the headers name. Either may be empty."""
-        user, session = call.headers.get(self._user_header), call.headers.get(self._session_header)
-        return (
-            self.claim(user.decode(errors="replace")) if user else "",
-            self.claim(session.decode(errors="replace")) if session else "",
+    def claims(self, call: Call) -> Claims:
+        headers = call.headers
+        user, session = headers.get(self._user_header), headers.get(self._session_header)
+        retries, trace = headers.get(b"x-stainless-retry-count"), headers.get(b"traceparent")
+        claims = Claims(
+            shortened(user.decode(errors="replace")) if user else "",
+            shortened(session.decode(errors="replace")) if session else "",
+            passed_on(call),
+            int(retries) if retries and retries.isdigit() and len(retries) < 4 else 0,
+            trace.decode() if trace and _TRACEPARENT.fullmatch(trace) else "",
         )
-
-    @staticmethod
-    def claim(name: str) -> str:
-        """A name short enough to keep many of."""
-        if len(name) <= _LONGEST_CLAIM:
-            return name
-        return sha256(name.encode(errors="surrogatepass")).hexdigest()
+        return NO_CLAIMS if claims == NO_CLAIMS else claims
 
 
 def _digest(key: str) -> bytes:

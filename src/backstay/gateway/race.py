@@ -12,7 +12,6 @@ from backstay.gateway.attempt import Attempt
 from backstay.policy.failover import Failover
 from backstay.policy.hedging import exchange_room
 from backstay.policy.ticket import Ticket
-from backstay.records.request import AttemptRecord
 from backstay.records.verdict import Verdict
 from backstay.wire.answers import Answer
 from backstay.wire.transcript import Transcript
@@ -83,7 +82,7 @@ class Race:
         request, left, now = self._request, self._other(loser), monotonic()
         traffic, tries = request.traffic, request.tries
         loser.link.attempts.remove(loser)
-        tries.records.append(AttemptRecord(loser.link.replica.name, verdict))
+        tries.note_end(loser, verdict, request.arrived_s, now)
         if verdict not in (Verdict.OUTRUN, *_FROM_OUTSIDE):
             recovery.blame(request, loser, verdict, now)
             request.ticket.avoid += (loser.link.replica,)

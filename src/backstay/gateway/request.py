@@ -27,6 +27,7 @@ from backstay.policy.poison import PROBATION_S, STREAM_PROBATION_S
 from backstay.policy.sizing import Size
 from backstay.policy.tenant import Tenant
 from backstay.policy.ticket import Ticket
+from backstay.records.pseudonym import shortened
 from backstay.records.request import AttemptRecord, new_request_id
 from backstay.records.verdict import Verdict
 from backstay.wire import http
@@ -132,7 +133,7 @@ class Request(Struct, eq=False):
         self.model = model.name
         self.input_tokens = ticket.tokens = size.tokens
         if body.user and not ticket.caller[1]:
-            ticket.caller = tenant.name, traffic.identity.claim(body.user)
+            ticket.caller = tenant.name, shortened(body.user)
         if traffic.quarantine.entries:
             self._check_quarantine(now)
         traffic.sizes.place(ticket, body, model, size)
@@ -213,7 +214,10 @@ class Request(Struct, eq=False):
         link, now = attempt.link, monotonic()
         self.running = None
         link.attempts.remove(attempt)
-        self.tries.records.append(AttemptRecord(link.replica.name, verdict))
+        if verdict is _OK and not self.tries.has_details:
+            self.tries.records.append(AttemptRecord(link.replica.name, verdict))
+        else:
+            self.tries.note_end(attempt, verdict, self.arrived_s, now)
         if verdict is _OK:
             link.heard_s = link.answered_s[self.model] = attempt.ended_s = now
             link.finished = attempt

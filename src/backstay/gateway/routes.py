@@ -5,17 +5,16 @@ from time import monotonic
 from urllib.parse import unquote
 
 from backstay.config.schema import Config
+from backstay.gateway import settlement
 from backstay.gateway.browsers import Browsers
-from backstay.gateway.call import Call, Claims
+from backstay.gateway.call import Call
 from backstay.gateway.caller import Caller
-from backstay.gateway.endings import outcome
-from backstay.gateway.outbound import passed_on
 from backstay.gateway.reply import Reply
 from backstay.gateway.request import Request
 from backstay.gateway.traffic import Traffic, model_not_found
 from backstay.gateway.tries import Tries
 from backstay.policy.ticket import Ticket
-from backstay.records.request import RequestRecord, new_request_id
+from backstay.records.request import new_request_id
 from backstay.wire import apis, http
 from backstay.wire.lenient import dumps
 from backstay.wire.refusal import Refusal, quoted
@@ -39,7 +38,7 @@ class Routes:
             if call.method == b"OPTIONS" or path in _PROBES:
                 return
         call.tenant = self._traffic.identity.tenant(call)
-        call.claims = Claims(*self._traffic.identity.claims(call), passed_on(call))
+        call.claims = self._traffic.identity.claims(call)
         if call.headers.get(b"content-encoding", b"identity") != b"identity":
             raise Refusal("unsupported_encoding", "Send the body uncompressed.")
 
@@ -102,27 +101,7 @@ class Routes:
     def _refuse(self, caller: Caller, call: Call, refusal: Refusal) -> None:
         request_id, api = new_request_id(), call.api
         if api is not None and not api.counts_only and call.method == b"POST":
-            self._traffic.record(
-                RequestRecord(
-                    id=request_id,
-                    time_s=time.time(),
-                    api=api.name,
-                    tenant=call.tenant.name if call.tenant else "",
-                    model="",
-                    lane="",
-                    stream=False,
-                    status=refusal.status,
-                    outcome=outcome(refusal.status, refusal.code),
-                    reason=refusal.code,
-                    queue_s=0.0,
-                    first_token_s=None,
-                    duration_s=0.0,
-                    input_tokens=0,
-                    output_tokens=0,
-                    attempts=[],
-                    observed=[],
-                )
-            )
+            self._traffic.record(settlement.refused(self._traffic, request_id, call, api, refusal))
         call.reply_headers += http.header("x-request-id", request_id)
         body = api.error_body(refusal) if api else apis.openai_error_body(refusal)
         caller.reply(refusal.status, http.refusal_headers(refusal), body)

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING
 
 from backstay.gateway import endings
 from backstay.gateway.attempt import Attempt
+from backstay.gateway.call import NO_CLAIMS, Call, Claims
 from backstay.records.request import RequestRecord
+from backstay.wire.apis import Api
+from backstay.wire.refusal import Refusal
 
 if TYPE_CHECKING:
     from backstay.gateway.request import Request
+    from backstay.gateway.traffic import Traffic
 
 
 def charge(request: "Request", status: int, used_tokens: int, now: float) -> None:
@@ -51,14 +55,71 @@ def record(
         used_output,
         request.tries.records,
         request.ticket.observed,
-        hedged=request.was_hedged,
     )
-    if failover is not None:
+    if attempt is not None:
+        answer = attempt.answer
+        made.version = attempt.link.replica.version or ""
+        if answer.input_tokens is not None:
+            made.is_counted = True
+            made.cached_tokens, made.reasoning_tokens = (
+                answer.cached_tokens,
+                answer.reasoning_tokens,
+            )
+    if request.call.claims is not NO_CLAIMS or request.ticket.caller[1]:
+        _add_claims(made, request.traffic, request.call.claims, request.ticket.caller[1])
+    made.provisioned = request.ticket.is_provisioned
+    if failover is not None or status != 200 or request.tries.has_details or request.degraded:
+        _add_the_unusual(made, request, status, now)
+    return made
+
+
+def refused(traffic: "Traffic", id: str, call: Call, api: Api, refusal: Refusal) -> RequestRecord:
+    """For a request that was turned away before its body was read."""
+    made = RequestRecord(
+        id=id,
+        time_s=time.time(),
+        api=api.name,
+        tenant=call.tenant.name if call.tenant else "",
+        model="",
+        lane="",
+        stream=False,
+        status=refusal.status,
+        outcome=endings.outcome(refusal.status, refusal.code),
+        reason=refusal.code,
+        queue_s=0.0,
+        first_token_s=None,
+        duration_s=0.0,
+        input_tokens=0,
+        output_tokens=0,
+        attempts=[],
+        observed=[],
+    )
+    _add_claims(made, traffic, call.claims, call.claims.user)
+    return made
+
+
+def _add_claims(made: RequestRecord, traffic: "Traffic", claims: Claims, user: str) -> None:
+    made.client_retry, made.traceparent = claims.client_retry, claims.traceparent
+    if user:
+        made.user = traffic.pseudonym(made.tenant, user)
+    if claims.session:
+        made.session = traffic.pseudonym(made.tenant, claims.session)
+
+
+def _add_the_unusual(made: RequestRecord, request: "Request", status: int, now: float) -> None:
+    made.hedged = request.was_hedged
+    made.version = made.version or request.tries.version or request.ticket.version
+    if (failover := request.failover) is not None:
         made.resumes, made.unprotected = failover.resumes, bool(failover.transcript.unsaveable)
         if failover.transcript.has_begun:
             made.first_token_s = (request.first_token_s or now) - request.arrived_s
+        if failover.resumes:  # the last engine counted what was sent before as its prompt
+            made.cached_tokens = made.cached_tokens and min(made.cached_tokens, made.input_tokens)
+            if failover.continues and failover.transcript.text("reasoning"):
+                made.reasoning_tokens = None
     if (degraded := request.degraded) is not None:
-        made.model, made.fallback = degraded.model, degraded.stand_in
+        made.model, made.fallback, made.version = degraded.model, degraded.stand_in, ""
         if status == 200:
             made.outcome, made.reason = "bad", "fallback"
-    return made
+    elif not made.model and request.body is not None:
+        made.model = request.traffic.known_name(request.body.model)

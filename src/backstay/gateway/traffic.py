@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache, partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from backstay.policy.routing import YIELDING
 from backstay.policy.scheduler import Scheduler
 from backstay.policy.sizing import Size, SizeRules
 from backstay.policy.tenant import Tenant
+from backstay.records.pseudonym import pseudonym
 from backstay.records.request import RequestRecord
 from backstay.records.verdict import Verdict
 from backstay.wire.apis import Api
@@ -33,6 +35,8 @@ from backstay.wire.refusal import Refusal, invalid, quoted
 
 if TYPE_CHECKING:
     from backstay.gateway.request import Request
+
+_MOST_PSEUDONYMS = 4096
 
 
 class Traffic:
@@ -52,6 +56,7 @@ class Traffic:
         self.stalls = Stalls(self)
         self.ejections = Ejections(self)
         self.hedges = Hedges(self)
+        self.pseudonym = lru_cache(_MOST_PSEUDONYMS)(partial(pseudonym, secret))
         self.outbound = Outbound(secret)
         self.timeout = Limit("request_timeout", limits.request_timeout, limits.observe)
         self.horizon_s = 2 * sweep_s  # a deadline this near gets a timer of its own
@@ -120,6 +125,13 @@ class Traffic:
             message = f"This key may not use {quoted(name or model.name)}. See GET /v1/models."
             raise Refusal("forbidden", message, "model")
         return model
+
+    def known_name(self, asked: str | None) -> str:
+        """The model that a request meant, even while it is down. Empty if only the caller knows it."""
+        if model := self.scheduler.catalog.models.get(asked or ""):
+            return model.name
+        models = self.config.models.items()
+        return next((name for name, own in models if asked in (name, *own.aliases)), "")
 
     async def wait_for_model(self, tenant: Tenant, name: str | None, observed: list[str]) -> Model:
         """Raises Refusal."""

@@ -14,6 +14,7 @@ from backstay.records.request import AttemptRecord
 from backstay.records.verdict import FAILURES, Verdict
 
 _SOON_S = 5.0
+_UNREAD = (Verdict.UNREACHABLE, Verdict.BUSY, Verdict.MISSING, Verdict.REJECTED)
 _GONE = (Verdict.BROKEN, Verdict.UNREACHABLE, Verdict.STALLED, Verdict.MOVED)
 
 
@@ -24,10 +25,28 @@ class Tries(Struct, eq=False):
     failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
     crashes: Crashes | None = None
     is_suspect: bool = False  # in the last attempt's loss
+    has_details: bool = False  # its records give times and tokens
+    version: str = ""  # of the last replica in those
 
     @property
     def may_be_poison(self) -> bool:
         return self.is_suspect and self.crashes is not None and self.crashes.may_convict
+
+    def note_end(self, attempt: Attempt, verdict: Verdict, arrived_s: float, now: float) -> None:
+        """Record an attempt that is not the only one, or did not go well."""
+        replica, answer = attempt.link.replica, attempt.answer
+        self.has_details, self.version = True, replica.version or ""
+        was_read = verdict not in _UNREAD or attempt.tokens > 0
+        self.records.append(
+            AttemptRecord(
+                replica.name,
+                verdict,
+                attempt.began_s - arrived_s,
+                now - attempt.began_s,
+                answer.input_tokens or attempt.prompt_tokens * was_read,
+                answer.output_tokens or attempt.tokens,
+            )
+        )
 
     def note_failure(self, attempt: Attempt, verdict: Verdict, is_stream: bool, now: float) -> None:
         replica = attempt.link.replica

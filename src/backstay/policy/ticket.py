@@ -31,6 +31,7 @@ class Ticket(Struct, eq=False):
     passed: list[tuple[Any, int]] | None = None  # reservations, and the tokens it took from each
     unable_s: float | None = None  # since when no replica could have served it
     is_suspect: bool = False  # of crashing an engine, until it makes progress
+    is_provisioned: bool = False  # within its tenant's promised throughput
     draw: str = ""  # picks its version, if it has no session or user
     version: str = ""  # that it queued for
 
