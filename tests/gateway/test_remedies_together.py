@@ -120,3 +120,21 @@ def test_only_its_last_attempt_takes_a_session_off_its_version(fault, errors, an
         assert (await gateway.chat()).headers["x-backstay-replica"] == answered_by
 
     run(scenario)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_is_kept_until_whole_outruns_a_rolling_restart(stream):
+    async def scenario(lab):
+        sims = [await lab.sim() for _ in range(3)]
+        gateway = await lab.gateway(*sims, tenants={"t": {"keys": ["t"], "hold": "unsafe"}})
+        fields = {"stream": stream, "n": 2, "headers": {"x-api-key": "t"}}
+        reply = gateway.chat(**fields)
+        for _ in range(4):
+            await asyncio.sleep(0.9)
+            (sim,) = [sim for sim in sims if sim.stats().running]
+            await sim.stop()
+            await sim.start()
+        await reply
+        assert outcomes(gateway) == {"good"} and len(gateway.verdicts()) == 5
+
+    run(scenario)

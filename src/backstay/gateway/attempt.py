@@ -180,6 +180,8 @@ class Attempt(Struct, eq=False):
                     break
                 if kind is TOKEN:
                     self._note_token(event)
+                elif kind is Event.UNASKED:
+                    continue
                 data += transcript.take(event, kind)
                 if seam is not None and seam.stopped:
                     break

@@ -59,6 +59,7 @@ class Link:
         self.polled_s = self.down_s = self.lost_s = -math.inf
         self.stall_rule = StallRule()
         self.is_doubted = False
+        self.refuses_usage = False  # its engine takes no `stream_options`
         self.tap: Callable[[Attempt], None] | None = None  # shown its next normal finish
         self.outages = 0  # times that it may have restarted
         self.woken = asyncio.Event()

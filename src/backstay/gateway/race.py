@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from backstay.gateway import recovery, resume
 from backstay.gateway.attempt import Attempt
+from backstay.gateway.outbound import must_add_usage
 from backstay.policy.failover import Failover
 from backstay.policy.hedging import exchange_room
 from backstay.policy.ticket import Ticket
@@ -29,9 +30,10 @@ class Race:
         traffic, api, body = request.traffic, request.api, request.body
         self._request, self._first, self._spare = request, first, spare
         link = traffic.fleet.links[spare.replica]
-        payload = traffic.outbound.build(request.call, body, first.model)
+        adds_usage = body.stream and must_add_usage(api, body, link)
+        payload = traffic.outbound.build(request.call, body, first.model, adds_usage)
         head = link.pool.head(api.path, payload, request.call.claims.passed_on)
-        answer = Answer(api, spare.slots)
+        answer = Answer(api, spare.slots, adds_usage)
         self._second = Attempt(
             self, api, link, answer, head, payload, first.model, first.prompt_tokens, monotonic()
         )

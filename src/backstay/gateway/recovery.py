@@ -27,6 +27,13 @@ def blame(request: "Request", attempt: Attempt, verdict: Verdict, now: float) ->
 
 
 def recover(request: "Request", attempt: Attempt, verdict: Verdict, now: float) -> None:
+    answer = attempt.answer
+    if (
+        verdict is Verdict.REJECTED
+        and answer.hides_usage
+        and b"stream_options" in answer.error_body
+    ):
+        attempt.link.refuses_usage, verdict = True, Verdict.MOVED  # the fault is the gateway's
     blame(request, attempt, verdict, now)
     if not _retry(request, attempt, verdict, now):
         give_up(request, attempt, verdict)

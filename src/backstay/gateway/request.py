@@ -17,6 +17,7 @@ from backstay.gateway import endings, fallback, recovery, resume, settlement
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.call import Call
+from backstay.gateway.outbound import must_add_usage
 from backstay.gateway.reply import KEEP_ALIVE_S, Reply
 from backstay.gateway.sizer import INLINE_BYTES
 from backstay.gateway.tries import Tries
@@ -82,7 +83,7 @@ class Request(Struct, eq=False):
             if len(data) <= INLINE_BYTES:
                 data = bytes(data)
                 body = self.body = read_body(self.api, data, traffic.sizes.scan_above_bytes)
-                if body.stream and self.tenant.has_quota:  # no usage may come to correct it
+                if body.stream and self.tenant.has_quota:  # if it breaks, no usage corrects it
                     body = self.body = read_body(self.api, data, 0)
                 model = traffic.find_model(self.tenant, body.model, self.ticket.observed)
                 if (
@@ -189,10 +190,11 @@ class Request(Struct, eq=False):
             body = failover.next_body(link.engine)
             failover.resumes += 1
             self.reply.comment(b"resumed, " + link.header.rstrip(), now)
-        payload = traffic.outbound.build(self.call, body, self.model)
+        adds_usage = body.stream and must_add_usage(api, body, link)
+        payload = traffic.outbound.build(self.call, body, self.model, adds_usage)
         head, answer = (
             link.pool.head(api.path, payload, self.call.claims.passed_on),
-            Answer(api, ticket.slots),
+            Answer(api, ticket.slots, adds_usage),
         )
         attempt = Attempt(self, api, link, answer, head, payload, self.model, ticket.tokens, now)
         self.running = attempt

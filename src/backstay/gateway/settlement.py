@@ -108,7 +108,7 @@ def _add_claims(made: RequestRecord, traffic: "Traffic", claims: Claims, user: s
 
 def _add_the_unusual(made: RequestRecord, request: "Request", status: int, now: float) -> None:
     made.hedged = request.was_hedged
-    made.version = made.version or request.tries.version or request.ticket.version
+    made.version = made.version or request.tries.version or _version_meant(request)
     if (failover := request.failover) is not None:
         made.resumes, made.unprotected = failover.resumes, bool(failover.transcript.unsaveable)
         if failover.transcript.has_begun:
@@ -123,3 +123,12 @@ def _add_the_unusual(made: RequestRecord, request: "Request", status: int, now: 
             made.outcome, made.reason = "bad", "fallback"
     elif not made.model and request.body is not None:
         made.model = request.traffic.known_name(request.body.model)
+
+
+def _version_meant(request: "Request") -> str:
+    """For a request that reached no replica, so that a version's outage counts against it."""
+    scheduler = request.traffic.scheduler
+    if request.ticket.version or (model := scheduler.catalog.models.get(request.model)) is None:
+        return request.ticket.version
+    versions = {replica.version or "" for replica in model.replicas}
+    return versions.pop() if len(versions) == 1 else ""

@@ -127,7 +127,7 @@ class Traffic:
         return model
 
     def known_name(self, asked: str | None) -> str:
-        """The model that a request meant, even while it is down. Empty if only the caller knows it."""
+        """The model that was meant, even while it is down. Empty if only the caller knows it."""
         if model := self.scheduler.catalog.models.get(asked or ""):
             return model.name
         models = self.config.models.items()

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.crashes import Crashes
 from backstay.policy.breaker import EVERYBODY
+from backstay.policy.poison import PROBATION_S
 from backstay.policy.replica import Replica
 from backstay.policy.retry import RetryPolicy
 from backstay.policy.scheduler import Scheduler
@@ -57,6 +58,10 @@ class Tries(Struct, eq=False):
         # A long answer may outlive every replica that it has been on. But one that engines crash
         # soon after taking up may be the cause, and gets no more attempts than any other.
         if attempt.flowing and not (attempt.was_lost and now - attempt.began_s < _SOON_S):
+            self._fruitless, self._ticket.avoid = 0, ()
+        # A plain or held answer delivers nothing until its end, and a rolling restart may chase it.
+        was_at_work = attempt.tokens or (not is_stream and now - attempt.began_s >= PROBATION_S)
+        if was_at_work and attempt.answer.was_aborted:
             self._fruitless, self._ticket.avoid = 0, ()
         self._fruitless += verdict is not Verdict.MOVED
         if verdict in FAILURES:

@@ -84,9 +84,7 @@ class Failover:
     @property
     def needs_count(self) -> bool:
         """An event is not always one token, which matters to `max_tokens` and to usage."""
-        return self.continues and bool(
-            self._body.max_tokens or self._wants_usage or self.prompt_ids
-        )
+        return self.continues
 
     @property
     def is_spent(self) -> bool:

@@ -25,6 +25,7 @@ class Event(Enum):
     TOKEN = auto()  # relay it; it carries output
     OTHER = auto()  # relay it
     COMMENT = auto()  # a ping, which proves nothing
+    UNASKED = auto()  # usage that only the gateway asked for
     END = auto()  # the API's last event
     ERROR = auto()  # an error or an abort, which the caller is told of in Backstay's words
 
@@ -43,14 +44,31 @@ class _Choice(Struct, gc=False):
     text: str | None = None
 
 
+class _Details(Struct, gc=False):
+    cached_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
+
+
 class _Usage(Struct, gc=False):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    reasoning_tokens: _Count | None = None  # SGLang's place for it
+
+
+class _Timings(Struct, gc=False):
+    """llama.cpp ends every stream with these."""
+
+    prompt_n: _Count
+    predicted_n: _Count
+    cache_n: _Count = 0
 
 
 class _Completion(Struct, gc=False):
     choices: list[_Choice]
     usage: _Usage | None = None
+    timings: _Timings | None = None
     error: None = None  # anything else fails the decode, and takes the careful path
 
 
@@ -93,6 +111,7 @@ class Answer(Struct, gc=False):
 
     _api: Api
     _choices: int = 1  # how many were asked for
+    hides_usage: bool = False
     input_tokens: int | None = None  # as the engine counts them, if it says
     output_tokens: int | None = None
     cached_tokens: int | None = None
@@ -200,6 +219,14 @@ class Answer(Struct, gc=False):
     def _read_completion(self, completion: _Completion) -> Event:
         if (usage := completion.usage) is not None:
             self.input_tokens, self.output_tokens = usage.prompt_tokens, usage.completion_tokens
+            if usage.prompt_tokens_details is not None:
+                self.cached_tokens = usage.prompt_tokens_details.cached_tokens
+            self.reasoning_tokens = (usage.completion_tokens_details or usage).reasoning_tokens
+            if self.hides_usage and not completion.choices:
+                return Event.UNASKED
+        elif (timings := completion.timings) is not None and self._choices == 1:
+            self.input_tokens = timings.prompt_n + timings.cache_n
+            self.cached_tokens, self.output_tokens = timings.cache_n, timings.predicted_n
         kind = OTHER
         for choice in completion.choices:
             delta = choice.delta
@@ -251,6 +278,11 @@ class Answer(Struct, gc=False):
                 given = sum(_count(usage.get(name)) or 0 for name in ("input_tokens", *_CACHED))
             self.input_tokens = _count(given) or self.input_tokens
             self.output_tokens = _count(usage.get("output_tokens", usage.get("completion_tokens")))
+            cached = _inner(usage, "input_tokens_details").get("cached_tokens")
+            cached = _count(usage.get("cache_read_input_tokens", cached))
+            self.cached_tokens = self.cached_tokens if cached is None else cached
+            thought = _inner(usage, "output_tokens_details").get("reasoning_tokens")
+            self.reasoning_tokens = _count(thought)
 
 
 def _has_output(delta: dict[str, Any]) -> bool:
@@ -288,7 +320,11 @@ def _loose_completion(value: dict[str, Any]) -> _Completion:
             for choice in (choices if isinstance(choices, list) else ())
             if isinstance(choice, dict)
         ],
-        _Usage(_count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens")))
+        _Usage(
+            _count(usage.get("prompt_tokens")),
+            _count(usage.get("completion_tokens")),
+            _Details(_count(_inner(usage, "prompt_tokens_details").get("cached_tokens"))),
+        )
         if usage
         else None,
     )
