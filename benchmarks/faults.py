@@ -6,6 +6,7 @@ import itertools
 import json
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
@@ -149,6 +150,8 @@ async def run(name, fault):
             longest_s = max(longest_s, seconds)
         else:
             lost[kind] += 1
+            if gateways.is_backstay(name):
+                print(f"{name} lost {kind} after {seconds:.1f} s: {text[-300:]!r}", file=sys.stderr)
     cell = f"{lost.total()} of {len(answers)}"
     if not gateways.is_backstay(name):
         return cell
