@@ -104,7 +104,7 @@ async def test_each_attempt_of_a_resumed_answer_has_its_time_and_tokens(lab):
     sims = await lab.sim(), await lab.sim()
     gateway = await lab.gateway(*sims)
     sims[0].set_fault("reset", after_tokens=4)
-    await gateway.chat(stream=True)
+    await gateway.chat(stream=True, max_tokens=12, ignore_eos=True)
     (record,) = gateway.records
     broken, last = record.timed_attempts
     assert 0 <= broken.began_s < broken.began_s + broken.duration_s <= last.began_s

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from backstay.records.problem import Problem
+from backstay.records.request import Batch
 from backstay.storage import segments
 from backstay.storage.journal_reader import JournalReader
 from backstay.storage.journal_writer import JournalWriter, SegmentFiles
@@ -109,10 +110,10 @@ def test_the_oldest_segments_go_at_the_cap_and_other_files_stay(folder):
 
 def test_a_newer_journal_is_refused(folder):
     folder.mkdir()
-    segments.path_of(folder, 1).write_bytes(segments.HEADER.pack(segments.MAGIC, 2))
-    with pytest.raises(Problem, match=r"format 2.*upgrade"):
+    segments.path_of(folder, 1).write_bytes(segments.HEADER.pack(segments.MAGIC, 3))
+    with pytest.raises(Problem, match=r"format 3.*upgrade"):
         segments.refuse_newer(folder)
-    with pytest.raises(Problem, match=r"format 2.*upgrade"):
+    with pytest.raises(Problem, match=r"format 3.*upgrade"):
         JournalReader(folder).read()
 
 
@@ -166,7 +167,10 @@ async def test_a_hung_disk_blocks_nothing_and_its_backlog_is_bounded(folder):
             freed.wait()
             super().write(frame)
 
-    writer = JournalWriter(Hung(folder), backlog_bytes=3 * len(frame("0")))
+    batch = Batch("0" * 16, 0, 0, 0.5, 0.5, [record("0")])
+    writer = JournalWriter(
+        Hung(folder), backlog_bytes=3 * len(segments.frame(msgspec.msgpack.encode(batch)))
+    )
     for n in range(10):
         writer.append(record(str(n)))
         writer.flush()

@@ -34,9 +34,7 @@ def record(
     used_output: int,
     now: float,
 ) -> RequestRecord:
-    failover, duration_s = request.failover, now - request.arrived_s
-    if attempt is None and request.ticket.queued_s:
-        request.queue_s += now - request.ticket.queued_s
+    ticket, duration_s = request.ticket, now - request.arrived_s
     made = RequestRecord(
         request.id,
         time.time() - duration_s,
@@ -44,32 +42,34 @@ def record(
         request.tenant.name,
         request.model,
         request.lane.name if request.lane else "",
-        request.body is not None and request.body.stream,
-        200 if request.reply.has_begun else status,
-        endings.outcome(status, reason),
+        False,
+        status,
+        "good",
         reason,
         request.queue_s,
         None,
         duration_s,
-        used_input or request.input_tokens,
+        used_input,
         used_output,
         request.tries.records,
-        request.ticket.observed,
+        ticket.observed,
     )
+    # A plain call that went well at once needs little more (benchmarks/cost, 1 KB requests).
     if attempt is not None:
-        answer = attempt.answer
-        made.version = attempt.link.replica.version or ""
-        if answer.input_tokens is not None:
-            made.is_counted = True
-            made.cached_tokens, made.reasoning_tokens = (
-                answer.cached_tokens,
-                answer.reasoning_tokens,
-            )
-    if request.call.claims is not NO_CLAIMS or request.ticket.caller[1]:
-        _add_claims(made, request.traffic, request.call.claims, request.ticket.caller[1])
-    made.provisioned = request.ticket.is_provisioned
-    if failover is not None or status != 200 or request.tries.has_details or request.degraded:
-        _add_the_unusual(made, request, status, now)
+        answer, made.version = attempt.answer, attempt.link.replica.version or ""
+        made.is_counted = answer.input_tokens is not None
+        made.cached_tokens, made.reasoning_tokens = answer.cached_tokens, answer.reasoning_tokens
+    if request.call.claims is not NO_CLAIMS or ticket.caller[1]:
+        _add_claims(made, request.traffic, request.call.claims, ticket.caller[1])
+    if (
+        status != 200
+        or request.failover
+        or request.tries.has_details
+        or request.degraded
+        or request.reply.has_begun
+        or ticket.is_provisioned
+    ):
+        _add_the_unusual(made, request, attempt, status, now)
     return made
 
 
@@ -106,8 +106,16 @@ def _add_claims(made: RequestRecord, traffic: "Traffic", claims: Claims, user: s
         made.session = traffic.pseudonym(made.tenant, claims.session)
 
 
-def _add_the_unusual(made: RequestRecord, request: "Request", status: int, now: float) -> None:
-    made.hedged = request.was_hedged
+def _add_the_unusual(
+    made: RequestRecord, request: "Request", attempt: Attempt | None, status: int, now: float
+) -> None:
+    made.outcome = endings.outcome(status, made.reason)
+    made.status = 200 if request.reply.has_begun else status
+    made.stream = request.body is not None and request.body.stream
+    made.input_tokens = made.input_tokens or request.input_tokens
+    made.hedged, made.provisioned = request.was_hedged, request.ticket.is_provisioned
+    if attempt is None and request.ticket.queued_s:
+        made.queue_s += now - request.ticket.queued_s
     made.version = made.version or request.tries.version or _version_meant(request)
     if (failover := request.failover) is not None:
         made.resumes, made.unprotected = failover.resumes, bool(failover.transcript.unsaveable)

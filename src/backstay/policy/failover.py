@@ -84,7 +84,9 @@ class Failover:
     @property
     def needs_count(self) -> bool:
         """An event is not always one token, which matters to `max_tokens` and to usage."""
-        return self.continues
+        return self.continues and bool(
+            self._body.max_tokens or self._wants_usage or self.prompt_ids
+        )
 
     @property
     def is_spent(self) -> bool:
