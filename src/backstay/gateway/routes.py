@@ -5,7 +5,7 @@ from time import monotonic
 from urllib.parse import unquote
 
 from backstay.config.schema import Config
-from backstay.gateway import settlement
+from backstay.gateway import feedback, settlement
 from backstay.gateway.browsers import Browsers
 from backstay.gateway.call import Call
 from backstay.gateway.caller import Caller
@@ -27,6 +27,7 @@ class Routes:
     def __init__(self, config: Config, traffic: Traffic) -> None:
         self._traffic = traffic
         self._browsers = Browsers(config)
+        self._feedback = feedback.FeedbackRoute(config, traffic)
         self._created = int(time.time())
 
     def screen(self, call: Call) -> None:
@@ -44,12 +45,13 @@ class Routes:
 
     @staticmethod
     def _check_route(call: Call) -> None:
-        path, api = call.path, call.api
-        if api is None and not (path in _PROBES or (path + b"/").startswith(_MODELS + b"/")):
-            served = ", ".join(route.decode() for route in (*apis.BY_PATH, _MODELS))
+        path = call.path
+        is_posted = call.api is not None or path == feedback.PATH
+        if not (is_posted or path in _PROBES or (path + b"/").startswith(_MODELS + b"/")):
+            served = ", ".join(route.decode() for route in (*apis.BY_PATH, _MODELS, feedback.PATH))
             message = f"There is no route {quoted(path.decode('latin-1'))}. Use one of {served}."
             raise Refusal("not_found", message)
-        allowed = (b"POST",) if api else (b"GET", b"HEAD")
+        allowed = (b"POST",) if is_posted else (b"GET", b"HEAD")
         if call.method not in (*allowed, b"OPTIONS"):
             call.reply_headers += b"allow: %b\r\n" % b", ".join(allowed)
             raise Refusal("method_not_allowed", f"Use {allowed[0].decode()} for this route.")
@@ -63,6 +65,8 @@ class Routes:
             ticket = Ticket((tenant.name, call.claims.user), tenant.priority, call.claims.session)
             reply, tries = Reply(caller, call.api, ticket.observed), Tries(ticket)
             Request(self._traffic, reply, call, call.api, tenant, ticket, tries).start()
+        elif call.path == feedback.PATH:
+            self._feedback.take(caller, call)
         elif call.path == b"/healthz":
             caller.reply(200, http.JSON, b'{"status":"alive"}')
         elif call.path == b"/readyz" and self._traffic.can_serve(monotonic()):

@@ -6,6 +6,7 @@ _CODES = {
     "invalid_api_key": (401, "authentication_error", "authentication_error"),
     "forbidden": (403, "permission_error", "permission_error"),
     "model_not_found": (404, "invalid_request_error", "not_found_error"),
+    "request_not_found": (404, "invalid_request_error", "not_found_error"),
     "not_found": (404, "invalid_request_error", "not_found_error"),
     "method_not_allowed": (405, "invalid_request_error", "invalid_request_error"),
     "upload_timeout": (408, "invalid_request_error", "invalid_request_error"),
