@@ -1,6 +1,7 @@
 """`backstay feedback`: see callers' reports, reject them, and erase a user's."""
 
 import time
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -150,4 +151,4 @@ def _show_reports(reports: "list[Report]") -> None:
 
 
 def _percent(share: float | None) -> str:
-    return "undefined" if share is None else f"{100 * share:.3g}%"
+    return "undefined" if share is None else f"{Decimal(f'{100 * share:.3g}'):f}%"
