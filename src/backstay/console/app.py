@@ -20,7 +20,7 @@ from backstay.console.adviser import Adviser
 from backstay.console.control import Control
 from backstay.console.follower import Follower
 from backstay.console.guard import Refusal, refusal
-from backstay.console.metrics import Scrape
+from backstay.console.metrics import Scrape, collected
 from backstay.console.replies import (
     DOCUMENTED,
     REFERENCE,
@@ -84,9 +84,12 @@ def admin_app(
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
         """Prometheus metrics."""
-        tally, gateway = await asyncio.gather(follower.tally(), ask_gateway())
+        tally, gateway, more = await asyncio.gather(
+            follower.tally(), ask_gateway(), collected(control.collectors if control else ())
+        )
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(Scrape(tally, gateway, follower.damaged)), media_type=content_type)
+        scrape = Scrape(tally, gateway, follower.damaged, more)
+        return Response(encode(scrape), media_type=content_type)
 
     @app.get("/api/status", responses={200: documented(StatusReport, "Ready or not.")})
     async def status() -> Response:

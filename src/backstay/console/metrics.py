@@ -1,7 +1,9 @@
 """Turns the tally and the gateway's status into Prometheus metrics. Unknown values are left out."""
 
+import asyncio
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import get_args
@@ -18,6 +20,7 @@ from backstay import __version__
 from backstay.console.tally import Histograms, Labels, Tally
 from backstay.records.advice import DRAIN
 from backstay.records.canary import CanaryState
+from backstay.records.problem import Problem
 from backstay.records.status import (
     BreakerState,
     DomainStatus,
@@ -26,6 +29,10 @@ from backstay.records.status import (
     ReplicaStatus,
     VersionStatus,
 )
+
+COLLECT_S = 4.0  # Prometheus gives up on the whole scrape after 10 s
+
+_log = logging.getLogger("backstay.control")
 
 _GATEWAY: list[tuple[str, str, Callable[[GatewayStatus], float | None]]] = [
     ("ready", "1 if a replica can serve and the gateway is not stopping.", lambda g: g.ready),
@@ -74,6 +81,7 @@ class Scrape:
     tally: Tally | None
     gateway: GatewayStatus | None
     damaged: int
+    more: Sequence[Metric] = ()
 
     def collect(self) -> Iterator[Metric]:
         yield _gauge("build_info", "The version of Backstay.", ["version"], [((__version__,), 1)])
@@ -87,6 +95,25 @@ class Scrape:
             yield from _counted(self.tally)
             about = "Torn or corrupt parts of the journal that were skipped."
             yield _counter("journal_damaged", about, [], {(): self.damaged})
+        yield from self.more
+
+
+async def collected(
+    collectors: Sequence[Callable[[], Awaitable[Iterable[Metric]]]],
+) -> list[Metric]:
+    """A collector that fails or hangs costs the scrape only its own families."""
+
+    async def families(collect: Callable[[], Awaitable[Iterable[Metric]]]) -> list[Metric]:
+        try:
+            async with asyncio.timeout(COLLECT_S):
+                return list(await collect())
+        except (Problem, TimeoutError):
+            return []  # the ledger's trouble, which `status` already tells
+        except Exception:
+            _log.exception("some metrics could not be collected")
+            return []
+
+    return [family for some in await asyncio.gather(*map(families, collectors)) for family in some]
 
 
 def _live(gateway: GatewayStatus) -> Iterator[Metric]:
