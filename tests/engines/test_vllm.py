@@ -139,5 +139,5 @@ async def test_recorded_replies_of_a_real_engine_are_read():
     )
     assert await detect(fetch) == "vllm"
     assert await vllm.describe(fetch) == Description((ServedModel("smol", 2048),), None, 23296)
-    assert await vllm.poll(fetch) == Load(0, 0, 0.0, steps=94, batches=94)
+    assert await vllm.poll(fetch) == Load(0, 0, 0.0, 94, 94, 195, 0)
     assert await vllm.count_text(fetch, "smol", raw("Hi")) == 31

@@ -20,7 +20,7 @@ EXAMPLE = "Example: backstay status --admin 127.0.0.1:8081"
 
 
 def status(admin: Admin = None, state: State = None, as_json: AsJson = False) -> None:
-    """Show replicas, lanes, tenants and totals. Exits 1 if the gateway cannot serve."""
+    """Show replicas, lanes, totals and bottlenecks. Exits 1 if the gateway cannot serve."""
     import msgspec
 
     from backstay.runtime.admin_client import NoAnswer, fetch_status
@@ -54,6 +54,11 @@ def show(console: Console, report: "StatusReport") -> None:
         _tenants(console, report.gateway, report.totals)
     if report.totals:
         _totals(console, report.totals)
+    if report.bottlenecks:
+        console.print()
+    for found in report.bottlenecks:
+        style = "" if found.verdict == "fine" else "yellow"
+        console.print(_text(found.sentence, style), soft_wrap=True)
     if report.warnings:
         console.print()
     for warning in report.warnings:

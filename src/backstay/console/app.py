@@ -1,6 +1,7 @@
 """The admin port's routes."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from backstay.console.control import Control
 from backstay.console.follower import Follower
 from backstay.console.guard import Refusal, refusal
 from backstay.console.metrics import Scrape, collected
+from backstay.console.queues import Queues
 from backstay.console.replies import (
     DOCUMENTED,
     REFERENCE,
@@ -52,7 +54,9 @@ def admin_app(
     warnings: list[str],
     routers: Sequence[APIRouter] = (),
     control: Control | None = None,
+    queues: Queues | None = None,
 ) -> ASGIApp:
+    recent = queues or Queues()
     app = FastAPI(
         title="Backstay admin",
         version=__version__,
@@ -88,7 +92,7 @@ def admin_app(
             follower.tally(), ask_gateway(), collected(control.collectors if control else ())
         )
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        scrape = Scrape(tally, gateway, follower.damaged, more)
+        scrape = Scrape(tally, gateway, follower.damaged, more, config.telemetry.target_utilization)
         return Response(encode(scrape), media_type=content_type)
 
     @app.get("/api/status", responses={200: documented(StatusReport, "Ready or not.")})
@@ -113,6 +117,7 @@ def admin_app(
             gateway=gateway,
             totals=tally.totals() if tally else None,
             warnings=list(dict.fromkeys(notes)),
+            bottlenecks=recent.bottlenecks(gateway, time.monotonic()) if gateway else [],
         )
         return json_reply(report)
 

@@ -17,7 +17,9 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from backstay import __version__
-from backstay.console.tally import Histograms, Labels, Tally
+from backstay.config.telemetry import Telemetry
+from backstay.console.tally import PROVIDER, Histograms, Labels, Row, Tally
+from backstay.policy.scaling import desired_replicas
 from backstay.records.advice import DRAIN
 from backstay.records.canary import CanaryState
 from backstay.records.problem import Problem
@@ -26,6 +28,7 @@ from backstay.records.status import (
     DomainStatus,
     GatewayStatus,
     LaneStatus,
+    ModelDemand,
     ReplicaStatus,
     VersionStatus,
 )
@@ -72,6 +75,27 @@ _VERSION: list[tuple[str, str, Callable[[VersionStatus], float]]] = [
     ("share_ratio", "The version's intended share of new sessions.", lambda v: v.share),
     ("replicas_ready", "The version's replicas that take requests.", lambda v: v.ready),
 ]
+_MODEL: list[tuple[str, str, Callable[[ModelDemand], float]]] = [
+    ("demand_requests", "The model's requests, queued or running.", lambda m: m.running + m.queued),
+    ("queued", "Its requests that wait in the gateway.", lambda m: m.queued),
+    ("longest_wait_seconds", "The longest that one has waited.", lambda m: m.longest_wait_s),
+    ("replicas_ready", "Its replicas that take requests.", lambda m: len(m.ready)),
+]
+_TOKENS: list[tuple[str, str, Callable[[Row], int | None]]] = [
+    ("input_tokens", "Prompt tokens sent to a replica.", lambda row: row.input_tokens),
+    ("output_tokens", "Tokens generated.", lambda row: row.output_tokens),
+    ("reasoning_tokens", "Of those, reasoning.", lambda row: row.reasoning_tokens or None),
+    (
+        "prefix_query_tokens",
+        "Prompt tokens of requests whose engine said how many were cached.",
+        lambda row: row.cache_known_tokens or None,
+    ),
+    (
+        "prefix_hit_tokens",
+        "Prompt tokens that came from a prefix cache.",
+        lambda row: row.cached_tokens if row.cache_known_tokens else None,
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,7 @@ class Scrape:
     gateway: GatewayStatus | None
     damaged: int
     more: Sequence[Metric] = ()
+    utilization: float = Telemetry().target_utilization
 
     def collect(self) -> Iterator[Metric]:
         yield _gauge("build_info", "The version of Backstay.", ["version"], [((__version__,), 1)])
@@ -89,6 +114,8 @@ class Scrape:
         yield _gauge("gateway_up", "1 if the gateway process answers.", [], [((), up)])
         if self.gateway:
             yield from _live(self.gateway)
+            yield from _demand(self.gateway, self.utilization)
+            yield from _prefixes(self.gateway)
             yield from _canaries(self.gateway)
             yield from _placement(self.gateway)
         if self.tally:
@@ -149,6 +176,40 @@ def _live(gateway: GatewayStatus) -> Iterator[Metric]:
     )
 
 
+def _demand(gateway: GatewayStatus, utilization: float) -> Iterator[Metric]:
+    for name, about, of_model in _MODEL:
+        values = [((model.name,), of_model(model)) for model in gateway.models]
+        yield _gauge(f"model_{name}", about, ["model"], values)
+    desired = desired_replicas(gateway.models, gateway.replicas, utilization)
+    about = "Replicas that its demand would fill to the target."
+    yield _gauge(
+        "model_desired_replicas", about, ["model"], [((m,), n) for m, n in desired.items()]
+    )
+    running = {r.name: r.load.running for r in gateway.replicas if r.load.running is not None}
+    batches = {
+        m.name: [running[name] for name in m.ready if name in running] for m in gateway.models
+    }
+    yield _gauge(
+        "model_batch_size",
+        "Requests that one of its engines runs at once, on average.",
+        ["model"],
+        [((name,), sum(sizes) / len(sizes)) for name, sizes in batches.items() if sizes],
+    )
+
+
+def _prefixes(gateway: GatewayStatus) -> Iterator[Metric]:
+    queries: dict[Labels, int] = {}
+    hits: dict[Labels, int] = {}
+    for replica in gateway.replicas:
+        load = replica.load
+        if load.prefix_query_tokens is not None and load.prefix_hit_tokens is not None:
+            queries[replica.name,] = load.prefix_query_tokens
+            hits[replica.name,] = load.prefix_hit_tokens
+    about = "Tokens that the engine looked for in its prefix cache."
+    yield _counter("replica_engine_prefix_query_tokens", about, ["replica"], queries)
+    yield _counter("replica_engine_prefix_hit_tokens", "Those that it found.", ["replica"], hits)
+
+
 def _canaries(gateway: GatewayStatus) -> Iterator[Metric]:
     known = [(replica.name, replica.canary) for replica in gateway.replicas if replica.canary]
     yield _gauge(
@@ -195,16 +256,25 @@ def _placement(gateway: GatewayStatus) -> Iterator[Metric]:
 
 
 def _counted(tally: Tally) -> Iterator[Metric]:
-    requests = {labels: row.requests for labels, row in tally.rows.items()}
-    inputs, outputs = Counter[Labels](), Counter[Labels]()
+    requests, refusals = Counter[Labels](), Counter[Labels]()
     for labels, row in tally.rows.items():
-        if row.input_tokens or row.output_tokens:
-            inputs[labels[:2]] += row.input_tokens
-            outputs[labels[:2]] += row.output_tokens
+        requests[labels[:5]] += row.requests
+        if row.refusals:
+            refusals[labels[0], labels[1], labels[4]] += row.refusals
     by = ["tenant", "model", "lane", "outcome", "reason"]
     yield _counter("requests", "Requests that have ended.", by, requests)
-    yield _counter("input_tokens", "Prompt tokens sent to a replica.", by[:2], inputs)
-    yield _counter("output_tokens", "Tokens generated.", by[:2], outputs)
+    about = "Requests that got an error and were sent to no replica."
+    yield _counter("refusals", about, ["tenant", "model", "reason"], refusals)
+    for name, about, of_row in _TOKENS:
+        tokens = Counter[Labels]()
+        for labels, row in tally.rows.items():
+            if (count := of_row(row)) is not None and (row.input_tokens or row.output_tokens):
+                tokens[labels[:2]] += count
+        yield _counter(name, about, by[:2], tokens)
+    about = "Attempts made because the one before ended with this verdict."
+    yield _counter("failovers", about, ["model", "verdict"], tally.failovers)
+    yield _counter("hedges", "Attempts made beside a slow one.", ["model", "result"], tally.hedges)
+    yield _counter("resumes", "Streams that went on in another attempt.", ["model"], tally.resumes)
     yield _counter("attempts", "Attempts on replicas.", ["replica", "verdict"], tally.attempts)
     about = "Requests that an observe-only limit would have acted on."
     yield _counter("observed", about, ["limit", "tenant"], tally.observed)
@@ -212,17 +282,27 @@ def _counted(tally: Tally) -> Iterator[Metric]:
     yield _histogram(
         "backstay_prompt_tokens", "Prompt sizes, refused ones included.", ["model"], tally.prompt
     )
+    by = ["gen_ai_provider_name", "gen_ai_operation_name", "gen_ai_request_model", "lane"]
     yield _histogram(
         "gen_ai_server_time_to_first_token_seconds",
         "From arrival to the first token, for good streams.",
-        ["gen_ai_request_model", "lane"],
+        by,
         tally.first_token,
+        PROVIDER,
+    )
+    yield _histogram(
+        "gen_ai_server_time_per_output_token_seconds",
+        "A good stream's mean time between tokens.",
+        by,
+        tally.token_gap,
+        PROVIDER,
     )
     yield _histogram(
         "gen_ai_server_request_duration_seconds",
         "From arrival to the end of the reply.",
-        ["gen_ai_request_model", "lane", "error_type"],
+        [*by, "error_type"],
         tally.duration,
+        PROVIDER,
     )
 
 
@@ -243,11 +323,11 @@ def _counter(name: str, about: str, by: list[str], values: Mapping[Labels, int])
     return family
 
 
-def _histogram(name: str, about: str, by: list[str], histograms: Histograms) -> Metric:
+def _histogram(name: str, about: str, by: list[str], histograms: Histograms, *first: str) -> Metric:
     family = HistogramMetricFamily(name, about, labels=by)
     for labels, histogram in histograms.by_labels.items():
         if any(histogram.counts):
             bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-            family.add_metric(labels, buckets, histogram.sum)
+            family.add_metric((*first, *labels), buckets, histogram.sum)
     return family

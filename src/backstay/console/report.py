@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from backstay.records.bottleneck import Bottleneck
 from backstay.records.status import GatewayStatus
 
 
@@ -26,6 +27,7 @@ class StatusReport(Struct):
     gateway: GatewayStatus | None
     totals: Totals | None
     warnings: list[str]
+    bottlenecks: list[Bottleneck] = []  # one for each model
 
 
 def why_not_ready(gateway: GatewayStatus | None) -> str:

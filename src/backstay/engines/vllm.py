@@ -54,7 +54,11 @@ async def poll(fetch: Fetch) -> Load:
     waiting = values(text, b"vllm:num_requests_waiting")
     steps = total(values(text, b"vllm:generation_tokens_total"))
     batches = total(values(text, b"vllm:iteration_tokens_total_count"))
-    return Load(total(running), total(waiting), mean_share(kv_use), steps, batches)
+    queries, hits = (
+        total(values(text, b"vllm:" + name) or values(text, b"vllm:gpu_" + name))
+        for name in (b"prefix_cache_queries_total", b"prefix_cache_hits_total")
+    )
+    return Load(total(running), total(waiting), mean_share(kv_use), steps, batches, queries, hits)
 
 
 async def count_chat(fetch: Fetch, model: str, fields: Mapping[str, Raw]) -> int | None:

@@ -10,7 +10,7 @@ from time import monotonic
 
 from backstay.config.changes import refuse_fixed
 from backstay.config.schema import Config, ServerTls
-from backstay.gateway import endings, status
+from backstay.gateway import demand, endings, status
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
 from backstay.gateway.canaries import Canaries
@@ -69,6 +69,7 @@ class Gateway:
 
     def status(self) -> GatewayStatus:
         traffic = self._traffic
+        tickets = (request.ticket for request in traffic.live)
         return GatewayStatus(
             pid=os.getpid(),
             started_s=self._started_s,
@@ -91,6 +92,7 @@ class Gateway:
             domains=self._outages.domains(),
             outages=self._outages.outages(),
             splits=self._versions.splits(),
+            models=demand.of_models(traffic.scheduler, tickets, self._config.limits, monotonic()),
         )
 
     def advise(self, advice: Advice) -> None:

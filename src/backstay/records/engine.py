@@ -24,3 +24,5 @@ class Load(Struct, frozen=True):
     kv_use: float | None = None  # 0 to 1
     steps: int | None = None  # a counter that moves whenever the engine generates
     batches: int | None = None  # a count of its passes, each giving every running request a token
+    prefix_query_tokens: int | None = None  # a counter of tokens looked for in its prefix cache
+    prefix_hit_tokens: int | None = None  # and of those found there

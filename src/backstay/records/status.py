@@ -12,6 +12,16 @@ ReplicaState = Literal["unknown", "ready", "loading", "silent", "down"]
 BreakerState = Literal["closed", "open", "probing"]
 CapacitySource = Literal["configured", "reported", "learned"]
 DomainKind = Literal["region", "zone", "node"]
+# What a queue waits for. `slots` are those that an engine reported, or that were learned.
+Hold = Literal[
+    "slots",
+    "kv_tokens",
+    "max_concurrency",
+    "max_batch_tokens",
+    "lane_concurrency",
+    "global_concurrency",
+    "no_replica",
+]
 
 
 class ReplicaStatus(Struct):
@@ -98,6 +108,21 @@ class SplitStatus(Struct):
     rolled_back_s: float | None = None  # Unix time
 
 
+class ModelDemand(Struct):
+    name: str
+    parent: str | None  # a LoRA adapter's base model
+    replicas: int
+    ready: list[str]  # its replicas that take requests
+    running: int = 0
+    queued: int = 0
+    # Of its running requests, and of the queued ones that another replica could start.
+    wanted_slots: int = 0
+    wanted_tokens: int = 0
+    longest_wait_s: float = 0.0
+    hold: Hold | None = None  # of the request that has waited longest
+    awaited: list[str] = []  # the replicas that could take that request
+
+
 class GatewayStatus(Struct):
     pid: int
     started_s: float  # Unix time
@@ -116,3 +141,4 @@ class GatewayStatus(Struct):
     domains: list[DomainStatus] = []
     outages: list[Outage] = []
     splits: list[SplitStatus] = []
+    models: list[ModelDemand] = []

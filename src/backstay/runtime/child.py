@@ -26,7 +26,7 @@ def main(role: str, lifeline_fd: int) -> int:
     else:
         from backstay.runtime.control_process import run
 
-    with logging_as(role, lifeline.handoff.log_level):
+    with logging_as(role, lifeline.handoff.log_level, as_json=lifeline.handoff.logs_json):
         try:
             uvloop.run(run(lifeline))
         except Problem as problem:

@@ -15,6 +15,7 @@ from backstay.console.app import admin_app
 from backstay.console.control import Control
 from backstay.console.features import FEATURES
 from backstay.console.follower import Follower
+from backstay.console.queues import Queues
 from backstay.runtime import link, reloader
 from backstay.runtime.lifeline import Lifeline, adopt
 from backstay.storage.journal_reader import JournalReader
@@ -51,6 +52,7 @@ async def run(lifeline: Lifeline) -> None:
 
     control = Control(config, state, handoff.secret, functools.partial(link.ask, link_end))
     features = [feature(control) for feature in FEATURES]
+    queues = Queues()
 
     def build(config: Config) -> ASGIApp:
         return admin_app(
@@ -64,6 +66,7 @@ async def run(lifeline: Lifeline) -> None:
             warnings=weak_settings(config),
             routers=[feature.router for feature in features],
             control=control,
+            queues=queues,
         )
 
     app = build(config)
@@ -89,6 +92,7 @@ async def run(lifeline: Lifeline) -> None:
     )
     async with asyncio.TaskGroup() as tasks:
         jobs = [follower.run(), adviser.run(), reload_when_told(), control.keep_ledger()]
+        jobs.append(queues.watch(control.ask_gateway))
         running = [tasks.create_task(job) for job in (*jobs, *(f.run() for f in features))]
         await _Server(settings, lifeline).serve([adopt(handoff.listener_fd)])
         for task in running:

@@ -21,6 +21,7 @@ class Handoff(Struct):
     started_s: float  # Unix time
     log_level: int
     supervisor_fd: int | None = None  # the control process's end of its link to the supervisor
+    logs_json: bool = False
 
 
 class Started(Struct):

@@ -1,12 +1,14 @@
 """Sends log lines to standard error from a thread, so that a stuck reader stalls no process."""
 
 import contextlib
+import json
 import logging
 import logging.handlers
 import os
 import queue
 import threading
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 BACKLOG_LINES = 1024
 FLUSH_S = 1.0
@@ -19,8 +21,28 @@ class _Formatter(logging.Formatter):
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {
+            "time": when.replace("+00:00", "Z"),
+            "level": record.levelname,
+            "process": self._process,
+            "message": record.getMessage(),
+        }
+        if request_id := getattr(record, "request_id", None):
+            line["request_id"] = request_id
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line, separators=(",", ":"))
+
+
 @contextlib.contextmanager
-def logging_as(process: str, level: int) -> Iterator[None]:
+def logging_as(process: str, level: int, *, as_json: bool = False) -> Iterator[None]:
     lines: queue.Queue[logging.LogRecord | None] = queue.Queue(BACKLOG_LINES)
 
     def write() -> None:
@@ -31,7 +53,8 @@ def logging_as(process: str, level: int) -> Iterator[None]:
 
     handler = logging.handlers.QueueHandler(lines)
     layout = f"%(asctime)s {process} %(levelname)s %(message)s"
-    handler.setFormatter(_Formatter(layout, "%Y-%m-%dT%H:%M:%S%z"))
+    text = _Formatter(layout, "%Y-%m-%dT%H:%M:%S%z")
+    handler.setFormatter(_JsonFormatter(process) if as_json else text)
     logging.raiseExceptions = False  # a full backlog drops the line
     logging.getLogger().addHandler(handler)
     logging.getLogger("backstay").setLevel(level)

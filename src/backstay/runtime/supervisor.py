@@ -100,6 +100,11 @@ class Supervisor:
         """The gateway goes first, since it alone may refuse."""
         if self._stop.is_set():
             raise Problem("serve is stopping; its next start will read the config")
+        if config.telemetry.log_format != self.config.telemetry.log_format:
+            raise Problem(
+                "telemetry.log_format cannot change while Backstay runs; "
+                "undo that, or restart serve"
+            )
         config = self._with_real_ports(config)
         config_json = _for_children(config, state)
         if problem := await gateway.offer(config_json):
@@ -122,6 +127,7 @@ class Supervisor:
             first_segment=segments.next_number(state.journal),
             started_s=time.time(),
             log_level=_log.getEffectiveLevel(),
+            logs_json=self.config.telemetry.log_format == "json",
         )
         control = replace(
             gateway,
@@ -167,6 +173,6 @@ def serve(
     with (
         ports.listen(config.listen, "--listen") as listener,
         ports.listen(config.admin.listen, "--admin") as admin,
-        logging_as("serve", logging.INFO),
+        logging_as("serve", logging.INFO, as_json=config.telemetry.log_format == "json"),
     ):
         asyncio.run(supervise(Supervisor(config, listener, admin, load)))
