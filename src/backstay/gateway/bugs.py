@@ -4,6 +4,8 @@ import logging
 import traceback
 
 
-def log_bug(error: BaseException) -> None:
+def log_bug(error: BaseException, request_id: str = "") -> None:
     where = "".join(traceback.format_tb(error.__traceback__))
-    logging.getLogger("backstay.gateway").error("unexpected %s\n%s", type(error).__name__, where)
+    what = type(error).__name__ + (f" in {request_id}" if request_id else "")
+    log = logging.getLogger("backstay.gateway")
+    log.error("unexpected %s\n%s", what, where, extra={"request_id": request_id})

@@ -123,7 +123,7 @@ class Request(Struct, eq=False):
         except Refusal as refusal:
             self.refuse(refusal)
         except Exception as error:
-            log_bug(error)
+            log_bug(error, self.id)
             self.refuse(Refusal("internal_error", "The gateway could not size this request."))
 
     # Admit
