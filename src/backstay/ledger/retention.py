@@ -30,7 +30,7 @@ def _prune_requests(connection: Connection, config: Retention, now: float) -> bo
         until_s = now - MINUTE_S
     step_s = connection.scalar(select(ended_s).order_by(ended_s).offset(_MOST_ROWS).limit(1))
     is_done = step_s is None or step_s >= until_s
-    until_s = math.ceil(min(until_s, step_s or until_s))
+    until_s = math.floor(min(until_s, step_s or until_s)) + 1
     if connection.execute(delete(requests).where(ended_s < until_s)).rowcount:
         _advance(connection, marks.REQUESTS_FROM, until_s)
     return is_done
