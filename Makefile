@@ -3,9 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # Real components that `make` installs, and that a user's own copy on PATH overrides.
-export PATH := $(PATH):$(CURDIR)/.tools/llamacpp/bin
+export PATH := $(PATH):$(CURDIR)/.tools/llamacpp/bin:$(CURDIR)/.tools/prometheus/usr/bin
 
-.PHONY: setup llamacpp demo demo-real test test-long lint format lock
+.PHONY: setup llamacpp prometheus demo demo-real test test-long lint format lock
 
 setup: $(READY)
 
@@ -31,6 +31,9 @@ llamacpp:
 		echo "Put llama.cpp's llama-server on PATH, or install micromamba and run this again." >&2; \
 		exit 2; \
 	fi
+
+prometheus:
+	@bash .ci/install-prometheus
 
 test: $(READY)
 	$(BIN)/pytest

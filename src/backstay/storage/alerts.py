@@ -1,0 +1,57 @@
+"""The file of firing and recent alerts. It is apart from the ledger, whose failure is an alert."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from backstay.records.alert import Alert
+from backstay.records.problem import Problem
+
+NAME = "alerts.json"
+FORMAT = 1
+_MOST_BYTES = 16 * 2**20
+
+
+class _Stored(msgspec.Struct):
+    format: int
+    alerts: msgspec.Raw = msgspec.Raw()
+
+
+def encode(alerts: list[Alert]) -> bytes:
+    return msgspec.json.encode(_Stored(FORMAT, msgspec.Raw(msgspec.json.encode(alerts)))) + b"\n"
+
+
+def load(path: Path) -> list[Alert]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MOST_BYTES).decode("utf-8-sig")
+        stored = msgspec.json.decode(text, type=_Stored)
+        if stored.format <= FORMAT:
+            return msgspec.json.decode(stored.alerts, type=list[Alert])
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise Problem(f"cannot read {path}: {error.strerror}; make it readable") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise Problem(f"{path} is damaged; delete it to forget past alerts") from None
+    raise Problem(
+        f"{path} has format {stored.format}, and this Backstay reads up to {FORMAT}; "
+        "upgrade Backstay, or delete it to forget past alerts"
+    )
+
+
+def store(path: Path, content: bytes) -> None:
+    """Whole or not at all, for the owner's eyes only."""
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        draft.unlink(missing_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise Problem(
+            f"cannot write {path}: {error.strerror}; until it can be, a restart may repeat alerts"
+        ) from None
