@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # Real components that `make` installs, and that a user's own copy on PATH overrides.
-export PATH := $(PATH):$(CURDIR)/.tools/llamacpp/bin:$(CURDIR)/.tools/prometheus/usr/bin
+export PATH := $(PATH):$(CURDIR)/.tools/llamacpp/bin
 
 .PHONY: setup llamacpp prometheus demo demo-real test test-long lint format lock
 

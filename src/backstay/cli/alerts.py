@@ -72,7 +72,8 @@ def _print_report(report: "AlertReport") -> None:
         typer.echo("No alert is firing.")
     if report.recent:
         table = Table(box=None, pad_edge=False)
-        for heading in ("Recent", "Severity", "Fired", "Resolved", "Delivery"):
+        table.add_column("Recent", overflow="fold", min_width=22)
+        for heading in ("Severity", "Fired", "Resolved", "Delivery"):
             table.add_column(heading, overflow="fold")
         for a in report.recent[:_MOST_SHOWN]:
             times = _when(a.started_s), _when(a.resolved_s or 0)

@@ -19,7 +19,7 @@ class AlertsPort(AdminPort):
 def read_alerts(admin: str | None, state: Path | None) -> AlertReport:
     """The running process goes first, since a failed disk leaves the folder's copy behind."""
     folder = StateFolder(state or Path("backstay-state"))
-    if admin is not None:
+    if admin is not None or (state is None and not folder.path.exists()):
         return AlertsPort(admin, state).alerts()
     if not (folder.path / "version").is_file():
         raise Problem(
