@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from backstay.config import values
+from backstay.config import costs, values
 from backstay.config.keys import choices, inner_section, sections
 
 PAGE = Path(__file__).with_name("config.md")
@@ -17,6 +17,8 @@ _PARSED = {
     values.parse_size: "size",
     values.parse_address: "address",
     values.parse_url: "URL",
+    costs.parse_decimal: "decimal",
+    costs.parse_date: "date",
 }
 _PLAIN = {bool: "switch", int: "whole number", float: "number", str: "text", Path: "path"}
 

@@ -120,8 +120,8 @@ def _translate(error: ValidationError, known: list[Fault]) -> Iterator[Fault]:
     meant = {(fault.place[:-1], fault.text.rpartition(" ")[2]) for fault in known}
     for detail in error.errors(include_input=False, include_url=False):
         kind, location = detail["type"], detail["loc"]
-        if location[-1] == "bool":
-            continue  # the other half of "a list or a switch"
+        if location[-1] in ("bool", "int"):
+            continue  # the other half of "a list or a switch", or of "a list or a count"
         place = tuple(step for step in location if not str(step).startswith(("[key]", "list[")))
         if place in unusable or (kind == "missing" and (place[:-1], f"{place[-1]}?") in meant):
             continue

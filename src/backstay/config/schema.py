@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from backstay.config.alerts import Alerts
-from backstay.config.costs import Costs
+from backstay.config.costs import Costs, Exact, Gpus
 from backstay.config.feedback import Feedback
 from backstay.config.provisioned import Provisioned
 from backstay.config.section import Section as Section
@@ -112,6 +112,10 @@ class Replica(Section):
     """Its site. Replicas in one zone may fail together."""
     region: Name | None = None
     """Its group of zones, which may fail together."""
+    gpus: Gpus = []
+    """Its GPUs' UUIDs or indices, or how many it has. Cost assumes one if absent."""
+    gpu_hour: Exact | None = None
+    """The price of one of its GPUs for an hour, in place of `costs.gpu_hour`."""
 
     @property
     def label(self) -> str:

@@ -65,6 +65,9 @@ class Shaper:
             if bool in kinds[1:] and isinstance(node, ScalarNode):
                 text = self._text(node, place).lower()
                 return text if text in _SWITCHES else [text]
+            if int in kinds[1:] and isinstance(node, ScalarNode):  # a list, or how many
+                text = self._text(node, place)
+                return text if re.fullmatch(r"[-+.,0-9 ]+", text) else [text]
             if get_origin(kind) is list:
                 return self._list(node, get_args(kind)[0], place)
             text = self._text(node, place)

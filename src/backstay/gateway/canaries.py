@@ -4,8 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -30,6 +32,15 @@ _REFUSALS = (400, 404, 405, 422, 501)
 log = logging.getLogger("backstay.gateway")
 
 
+@dataclass
+class _Spent:
+    """What one replica's canaries have taken, for the cost report."""
+
+    sent: int = 0
+    alone_s: float = 0.0
+    shared_s: float = 0.0
+
+
 class Canaries:
     def __init__(self, traffic: Traffic) -> None:
         self.record: Callable[[Taint], None] = lambda taint: None  # told of each change to one
@@ -42,6 +53,7 @@ class Canaries:
         self._sending: dict[Link, asyncio.Task[None]] = {}
         self._outages: dict[Link, int] = {}  # as of its last canary
         self._said: dict[Watch, tuple[object, ...]] = {}
+        self._spent: WeakKeyDictionary[Watch, _Spent] = WeakKeyDictionary()
         self._ticking: list[asyncio.Task[None]] = []
         self._follow_config(monotonic())
 
@@ -69,6 +81,7 @@ class Canaries:
         watch = self._jury.watches.get(link.replica)
         if watch is None:
             return None
+        spent = self._spent.get(watch, _Spent())
         return CanaryStatus(
             state=watch.state,
             reason=watch.reason,
@@ -82,6 +95,9 @@ class Canaries:
             odd_answers=watch.odd_answers,
             prompted=watch.prompted,
             idle_checks=watch.idle_check.count,
+            sent=spent.sent,
+            alone_s=spent.alone_s,
+            shared_s=spent.shared_s,
         )
 
     def warnings(self) -> list[str]:
@@ -149,10 +165,13 @@ class Canaries:
         # Other gateways may load it too, and the last poll may have counted the last canary.
         is_idle = not replica.slots and not (await DIALECTS[engine].poll(fetch)).running
         sent_s, is_idle = monotonic(), is_idle and not replica.slots
-        reply = await fetch(*canary.request(subject.identity))
-        steps = canary.read(reply.body) if reply.status == 200 else ()
-        if not steps and reply.status in (200, 400, 500):
-            steps = await _ask_for_text(link, watch, subject.identity)
+        try:
+            reply = await fetch(*canary.request(subject.identity))
+            steps = canary.read(reply.body) if reply.status == 200 else ()
+            if not steps and reply.status in (200, 400, 500):
+                steps = await _ask_for_text(link, watch, subject.identity)
+        finally:
+            self._note_spent(link, watch, sent_s)
         now = monotonic()
         if not steps and reply.status != 200:
             reason = f"it answered the canary with {reply.status}"
@@ -166,6 +185,14 @@ class Canaries:
             self._jury.judge(watch, sample, now)
             self._act()
             self._tell(watch)
+
+    def _note_spent(self, link: Link, watch: Watch, sent_s: float) -> None:
+        spent = self._spent.setdefault(watch, _Spent())
+        spent.sent += 1
+        if link.replica.slots or link.heard_s >= sent_s:
+            spent.shared_s += monotonic() - sent_s
+        else:
+            spent.alone_s += monotonic() - sent_s
 
     def _act(self) -> None:
         changed = self._jury.decide(monotonic(), is_crowded=self._traffic.scheduler.waiting > 0)

@@ -55,3 +55,6 @@ class CanaryStatus(Struct):
     odd_answers: int = 0  # sampled live answers that repeated themselves or had null logprobs
     prompted: int = 0  # canaries that those brought forward
     idle_checks: int = 0  # times that it was given no requests, so that a canary could run alone
+    sent: int = 0
+    alone_s: float = 0.0  # the time that they took while it had no request
+    shared_s: float = 0.0  # and beside requests

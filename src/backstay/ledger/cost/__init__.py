@@ -1,0 +1,1 @@
+"""What serving cost, and what tenants are charged."""
