@@ -211,3 +211,11 @@ async def test_a_window_is_recorded_when_it_opens_and_when_the_gateway_stops_wat
     opened, ended = taints
     assert (opened.replica, opened.identity.model, opened.until_s) == ("a", "sim", None)
     assert ended.was_cut_short and opened.from_s == ended.from_s < ended.until_s
+
+
+async def test_the_time_that_canaries_take_on_an_idle_replica_is_counted(lab):
+    gateway, _ = await watched(lab, count=1)
+    await more_canaries(gateway)
+    (counted,) = canaries(gateway)
+    assert counted.sent == counted.answered
+    assert counted.alone_s > counted.shared_s == 0

@@ -113,7 +113,8 @@ def test_time_with_no_record_is_paid_for_and_flagged_but_is_not_idle(ledger):
     found = ask(ledger, ONE_A_SECOND)
     assert parts(found.serving) == {"idle": 3000, "unrecorded": 600}
     assert found.incomplete
-    assert found.notes[0].startswith("Incomplete")
+    assert "from 2026-01-01 00:16:40 to 2026-01-01 00:26:40 (down)" in found.notes[0]
+    assert "begins at 2026-01-01 00:00:00" in found.notes[1]
     assert not ask(ledger, ONE_A_SECOND, window={"start": "2026-01-01T00:30"}).incomplete
 
 

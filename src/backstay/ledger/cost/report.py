@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
@@ -56,7 +57,7 @@ def report(
         raise Problem(f"the window has over {_MOST_DAYS} days of records; give a shorter one")
     window = Window(from_s, until_s, asked.zone)
 
-    notes = list(_gap_notes(gaps))
+    notes = list(_coverage_notes(asked, began_s, gaps))
     serving = None
     if question.tenant is None and question.session is None:
         paid_ms = int(max(from_s, began_s) * 1000), int(min(until_s, heard_s) * 1000)
@@ -113,12 +114,19 @@ def _charges(
     )
 
 
-def _gap_notes(gaps: list[coverage.Gap]) -> Iterator[str]:
+def _coverage_notes(asked: Window, began_s: float, gaps: list[coverage.Gap]) -> Iterator[str]:
+    def local(at_s: float) -> str:
+        return f"{datetime.fromtimestamp(at_s, asked.zone):%Y-%m-%d %H:%M:%S}"
+
     if gaps:
+        longest = max(gaps, key=lambda gap: gap.until_s - gap.from_s)
         yield (
-            f"Incomplete: the ledger has {len(gaps):,} gap(s) in this window, so charges may be "
-            "too low. GPU time in a gap is unrecorded, and none counts after the last record."
+            f"Incomplete: this window has {len(gaps):,} gap(s) in its records, the longest from "
+            f"{local(longest.from_s)} to {local(longest.until_s)} ({longest.cause}). Charges may "
+            "be too low. GPU time in a gap is unrecorded, and none counts after the last record."
         )
+    if asked.from_s < began_s:
+        yield f"The ledger begins at {local(began_s)}, and no earlier GPU time counts."
 
 
 def _serving_notes(split: Split, serving: Serving) -> Iterator[str]:

@@ -12,7 +12,7 @@ from backstay.ledger import settings
 from backstay.ledger.cost import tables
 from backstay.ledger.cost.tables import BUSY, LONE_CANARIES, WORK
 from backstay.ledger.tables import DAY_S, MINUTE_S
-from backstay.records.request import RequestRecord
+from backstay.records.request import FIXED_MESSAGE, RequestRecord
 from backstay.records.status import GatewayStatus
 from backstay.records.verdict import Verdict
 
@@ -42,7 +42,7 @@ def add(connection: Connection, records: list[RequestRecord]) -> None:
                 input_tokens, output_tokens = a.input_tokens, a.output_tokens
             if a is not r.attempts[-1]:
                 model, part = "", "hedges" if a.verdict in _LOST_A_RACE else "retries"
-            elif a.verdict in _ANSWERED:
+            elif a.verdict in _ANSWERED and r.fallback != FIXED_MESSAGE:
                 model, part = r.fallback or r.model, "answers"
             else:
                 model, part = "", "failures"
