@@ -67,6 +67,7 @@ class Reloads:
             traffic.retries = RetryPolicy(config.retry, now)
         traffic.timeout = Limit("request_timeout", limits.request_timeout, limits.observe)
         traffic.config = config
+        traffic.promises.reconfigure(now)
         self.sweep(now)
 
     def sweep(self, now: float) -> None:

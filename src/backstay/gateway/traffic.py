@@ -13,6 +13,7 @@ from backstay.gateway.fleet import Fleet, Link
 from backstay.gateway.hedges import Hedges
 from backstay.gateway.identity import Identity
 from backstay.gateway.outbound import Outbound
+from backstay.gateway.promises import Promises
 from backstay.gateway.sizer import Sizer
 from backstay.gateway.stalls import Stalls
 from backstay.policy.breaker import EVERYBODY
@@ -63,6 +64,9 @@ class Traffic:
         self.live: set[Request] = set()
         self.requests = 0  # ever queued, which fund retries and hedges
         self.stopping = False
+        self.warnings: dict[str, str] = {}  # for the status
+        self.promises = Promises(self, record)
+        self.promises.reconfigure(now)
 
     def dispatch(self) -> None:
         now = monotonic()
@@ -80,6 +84,7 @@ class Traffic:
         self.sizes.note_memory(replica.capacity.memory_tokens)
         if replica.state == "down" and (link := self.fleet.links.get(replica)):
             self.stalls.note_down(link)
+        self.promises.note_poll(replica)
         self.dispatch()
 
     def sweep(self, now: float) -> None:
@@ -89,6 +94,7 @@ class Traffic:
         self.stalls.sweep(now)
         self.ejections.sweep(now)
         self.quarantine.sweep(now)
+        self.promises.sweep(now)
         if self.scheduler.waiting:
             for ticket in self.scheduler.stranded(now):
                 if ticket.owner is not None and ticket.replica is None:

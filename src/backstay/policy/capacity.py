@@ -16,6 +16,7 @@ _MOST_BELIEVED_SLOTS = 64  # SGLang reports thousands, which is only a ceiling
 _MOST_SLOTS = 65536
 _STANDING_S = 0.5  # a briefer queue is only requests waiting for their prefill
 _FIRST_HOLD_S, _LONGEST_HOLD_S = 2.0, 30.0
+_TRUST_S = 600.0  # in a ceiling, before it is tried again at the cost of kept room
 _KV_FULL, _KV_ROOMY, _KV_LEGIBLE = 0.95, 0.9, 0.2
 
 
@@ -23,6 +24,8 @@ class Capacity:
     def __init__(self, slots: int | None, tokens: float, *, tokens_are_its_own: bool) -> None:
         """Tokens configured for this very replica override what its engine says."""
         self._learns_tokens = not tokens_are_its_own
+        self.kept_slots = 0  # for promised throughput
+        self._cut_s = -math.inf
         self._configured_slots = slots
         self._configured_tokens = tokens
         self._reported_slots: int | None = None
@@ -67,7 +70,7 @@ class Capacity:
         if self._configured_slots or self._ceiling:
             return False
         can_grow = now >= self._held_until_s and self.slots != self._reported_slots
-        return self._queued_since_s is not None or (can_grow and in_flight >= self.slots)
+        return self._queued_since_s is not None or (can_grow and self._is_full(in_flight, now))
 
     def describe(self, description: Description) -> None:
         if description.slots != self._reported_slots:
@@ -85,7 +88,8 @@ class Capacity:
             self._watch_queue(load.running, kv_use, now)
         elif not (load.waiting or self._ceiling):
             self._queued_since_s = None
-            if peak_in_flight >= self.slots and kv_use < _KV_ROOMY and now >= self._held_until_s:
+            is_full = self._is_full(peak_in_flight, now)
+            if is_full and kv_use < _KV_ROOMY and now >= self._held_until_s:
                 self._learned_slots = self.slots + min(self._step or self.slots, self.slots)
                 self._step *= 2
         if self._learns_tokens:
@@ -97,6 +101,10 @@ class Capacity:
         if in_flight * 2 >= min(self.slots, _FIRST_SLOTS):
             self._cut(in_flight, now)
             self._apply()
+
+    def _is_full(self, in_flight: int, now: float) -> bool:
+        """Room that is kept and idle would otherwise stop the limit from ever being reached."""
+        return in_flight + (self.kept_slots if now - self._cut_s >= _TRUST_S else 0) >= self.slots
 
     def _watch_queue(self, running: int, kv_use: float, now: float) -> None:
         if self._queued_since_s is None or running > self._most_running:
@@ -111,7 +119,7 @@ class Capacity:
             again = slots == self._last_cut
             self._hold_s = min(self._hold_s * 2, _LONGEST_HOLD_S) if again else _FIRST_HOLD_S
             self._learned_slots = self._last_cut = slots
-        self._held_until_s = now + self._hold_s
+        self._held_until_s, self._cut_s = now + self._hold_s, now
         self._step = 1
 
     def _learn_tokens(self, kv_use: float, tokens_in_flight: int) -> None:

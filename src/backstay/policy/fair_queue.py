@@ -50,10 +50,28 @@ class FairQueue:
         self._order = itertools.count()
         self.size = 0
         self.unaged: Container[str] = ()  # models for which waiting raises no priority
+        self.places: Mapping[str, int] = {}  # by tenant, that nobody can take from it
 
     def __iter__(self) -> Iterator[Ticket]:
         lines = [line for share in self._shares.values() for line in share.lines.values()]
         return iter([ticket for line in lines for ticket in line.tickets])
+
+    def of(self, tenant: str) -> list[Ticket]:
+        """One tenant's tickets, oldest first on each route."""
+        lines = share.lines.values() if (share := self._shares.get(tenant)) else ()
+        return [ticket for line in lines for ticket in line.tickets]
+
+    def heads_of(self, tenant: str) -> list[Ticket]:
+        """Whose turn it is within one tenant, on each route. The longest wait is first."""
+        if (share := self._shares.get(tenant)) is None:
+            return []
+        heads = [self._next_in(share, line)[1] for line in share.lines.values()]
+        return sorted(heads, key=lambda ticket: ticket.queued_s)
+
+    def has_place(self, tenant: str) -> bool:
+        """Whether one of its own places is free, however full the queue is."""
+        share = self._shares.get(tenant)
+        return (share.waiting if share else 0) < self.places.get(tenant, 0)
 
     def reconfigure(self, ageing_s: float, priorities: Mapping[str, int]) -> None:
         self._ageing_s = ageing_s
@@ -95,7 +113,8 @@ class FairQueue:
         """Take a ticket out for its turn, and charge its prompt."""
         tenant, user = ticket.caller
         share = self._shares[tenant]
-        self._level = share.served = max(self._level, share.served)
+        if not ticket.is_kept:
+            self._level = share.served = max(self._level, share.served)
         # The level creeps up with each turn, or a stream of new names would keep it still, and
         # whoever had been served once would wait for ever.
         users = len(share.lines[ticket.line].by_user)
@@ -106,7 +125,8 @@ class FairQueue:
     def charge(self, ticket: Ticket, tokens: int) -> None:
         tenant, user = ticket.caller
         if (share := self._shares.get(tenant)) is not None:
-            share.served += max(1, tokens)
+            if not ticket.is_kept:  # what was promised is not part of its share
+                share.served += max(1, tokens)
             share.users[user] = share.users.get(user, share.level) + max(1, tokens)
             self._forget_idle_users(share)
 
@@ -141,11 +161,9 @@ class FairQueue:
         a flood cannot keep others out of the queue.
         """
         tenant, user = newcomer.caller
-        waiting = [share for share in self._shares.values() if share.waiting]
-        if not waiting:
-            return None
+        waiting = [s for name, s in self._shares.items() if s.waiting > self.places.get(name, 0)]
         own = self._shares.get(tenant) or _Share(newcomer.priority, 0)
-        worst = max(waiting, key=lambda share: (share.priority, share.waiting))
+        worst = max(waiting, key=lambda share: (share.priority, share.waiting), default=own)
         if (worst.priority, worst.waiting) > (own.priority, own.waiting + 1):
             return next(reversed(self._longest(worst)))
         if own.waiting == sum(len(line.by_user) for line in own.lines.values()):

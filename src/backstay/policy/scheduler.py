@@ -5,11 +5,15 @@ A ticket goes from `submit` to a replica, at once or through its lane's queue, a
 """
 
 from collections.abc import Mapping
+from functools import partial
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from backstay.config.schema import Config
 from backstay.policy import routing, shedding
 from backstay.policy.catalog import Catalog
+from backstay.policy.kept_room import Choose, KeptRoom
 from backstay.policy.lanes import Lane, build_lanes
 from backstay.policy.limit import Limit
 from backstay.policy.outages import Outages
@@ -32,6 +36,7 @@ class Scheduler:
         self.catalog = Catalog(config, self.replicas, self.lanes)
         self.outages = Outages(self.replicas)
         self.placement = Placement(config, self.catalog, self.outages)
+        self.kept = KeptRoom(self.catalog, self.placement, self.lanes)
         self._pick_router()
         self.running = self.waiting = 0
         self._concurrency = Limit("global_concurrency", limits.global_concurrency, limits.observe)
@@ -53,6 +58,11 @@ class Scheduler:
         self.placement.reconfigure(config)
         self._pick_router()
 
+    def promise(self, config: Config, now: float) -> None:
+        """Keep room for the config's promised throughput."""
+        self.kept.reconfigure(config, self._concurrency.enforced, now)
+        self._pick_router()
+
     def roll_back(self, versions: Mapping[str, str]) -> None:
         """By model, and all that there are. It holds for waiting tickets too."""
         self.placement.roll_back(versions)
@@ -68,12 +78,13 @@ class Scheduler:
             self._check_answers(ticket, lane)
         if not lane.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now):
             return None
+        self.kept.note_demand(ticket)
         if not self.able(ticket, now):
             raise unavailable(ticket.route[0])
         ticket.version = self.placement.version(self._candidates(ticket), ticket, now)
         lane.queued_s[ticket.route[0], ticket.priority] = now
         shed = None
-        if lane.queue.size >= lane.queue_limit:
+        if lane.queue.size >= lane.queue_limit and not self._has_place(ticket, lane):
             shed = lane.queue.victim(ticket)
             if shed is None:
                 if self._is_open(ticket.lane) and self._start(ticket, lane, now):
@@ -91,7 +102,7 @@ class Scheduler:
 
     def start_spare(self, ticket: Ticket, now: float) -> bool:
         """Start a ticket only on room that nobody is waiting for, and never on a second version."""
-        lane = self.lanes[ticket.lane]
+        lane, ticket.is_spare = self.lanes[ticket.lane], True
         if not self.keeps_version(ticket, now):
             return False
         return not self.waiting and self._is_open(ticket.lane) and self._start(ticket, lane, now)
@@ -190,8 +201,12 @@ class Scheduler:
         return self.placement.eligible(self._candidates(ticket), ticket, now)
 
     def _pick_router(self) -> None:
-        """Once, so that a fleet with no domain and no split pays nothing (benchmarks/cost)."""
-        self._choose = self.placement.choose if self.placement.is_needed else routing.choose
+        """Once, so that a fleet with no domain, split or promise pays nothing (benchmarks/cost)."""
+        choose: Choose = self.placement.choose if self.placement.is_needed else routing.choose
+        self._choose = partial(self.kept.choose, choose) if self.kept.promises else choose
+
+    def _has_place(self, ticket: Ticket, lane: Lane) -> bool:
+        return self.kept.promise_of(ticket) is not None and lane.queue.has_place(ticket.caller[0])
 
     def _is_short(self, model: str, lane: int, now: float) -> bool:
         """Whether a replica that would be taking this traffic is out."""
@@ -244,6 +259,9 @@ class Scheduler:
             if able and held.replica not in able:
                 held.end()
                 lane.reservations[route] = Reservation(held.ticket, min(able, key=_TOKENS))
+        for tenant in self.kept.promises:
+            while len(started) < most and (promised := self._start_promised(tenant, index, now)):
+                started.append(promised)
         blocked: set[Route] = set()
         while len(started) < most and self._is_open(index):
             head = lane.queue.head(blocked, now)
@@ -256,11 +274,23 @@ class Scheduler:
             elif not self._reserve(head, lane, now):
                 blocked.add(head.line)
 
+    def _start_promised(self, tenant: str, index: int, now: float) -> Ticket | None:
+        """Out of turn, since nobody else may have that room."""
+        lane = self.lanes[index]
+        for head in lane.queue.heads_of(tenant) if self._is_open(index) else ():
+            if self.kept.may_claim(head) and self._start(head, lane, now):
+                lane.queue.serve(head)
+                self._count_waiting(lane, -1)
+                return head
+        return None
+
     def _reserve(self, ticket: Ticket, lane: Lane, now: float) -> bool:
         """Step a request that is too large for the room there is out of the others' way."""
         if ticket.line in lane.reservations:
             return False
         eligible = self._eligible(ticket, now)
+        if self.kept.promises:
+            eligible = self.kept.open_to_others(eligible, replace(ticket, slots=1, tokens=1))
         open_to_small = [r for r in eligible if r.has_room(ticket.lane > 0, 1, 1)]
         if not open_to_small:
             return False

@@ -23,7 +23,7 @@ def forget_old(lane: Lane, now: float) -> None:
 
 def victims(lane: Lane, model: str, now: float) -> list[Ticket]:
     """The lowest priority first. A request on its way back from a failed attempt is never one."""
-    reserving = (held.ticket for held in lane.reservations.values())
+    reserving = [held.ticket for held in lane.reservations.values()]
     waiting = [ticket for ticket in (*reserving, *lane.queue) if ticket.route[0] == model]
     # A higher priority passes through the queue too quickly to be found there.
     priorities = {p for p in PRIORITIES.values() if (model, p) in lane.queued_s}
@@ -32,11 +32,15 @@ def victims(lane: Lane, model: str, now: float) -> list[Ticket]:
     if len(priorities) < 2:
         return []
     highest, lowest = min(priorities), max(priorities)
+    places = lane.queue.places
+    spared = {ticket for tenant, most in places.items() for ticket in lane.queue.of(tenant)[:most]}
     found = [
         ticket
         for ticket in waiting
         if ticket.priority > highest
         and ticket.accepts is None
+        and ticket not in spared
+        and not (ticket.is_provisioned and ticket in reserving)
         and now - ticket.queued_s
         >= (LOWEST_WAITS_S if ticket.priority == lowest else MIDDLE_WAITS_S)
     ]

@@ -32,6 +32,8 @@ class Ticket(Struct, eq=False):
     unable_s: float | None = None  # since when no replica could have served it
     is_suspect: bool = False  # of crashing an engine, until it makes progress
     is_provisioned: bool = False  # within its tenant's promised throughput
+    is_kept: bool = False  # it runs in the room that is kept for that promise
+    is_spare: bool = False  # a hedge's second attempt
     draw: str = ""  # picks its version, if it has no session or user
     version: str = ""  # that it queued for
 
