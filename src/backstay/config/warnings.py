@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import pairwise
 from urllib.parse import urlsplit
 
+from backstay.config.burn_rules import cautions
 from backstay.config.crosschecks import key_digest
 from backstay.config.faults import Place, dotted, printable
 from backstay.config.schema import Config, Lane, Limits, Tenant
@@ -22,6 +23,7 @@ def weak_settings(config: Config, written: Collection[Place] = ()) -> list[str]:
         *_observed(config),
         *_limits(config),
         *_lanes(config),
+        *(f"slos: {text}" for objective in config.slos for text in cautions(objective)),
     )
     return [printable(warning) for warning in found]
 
@@ -73,6 +75,7 @@ def _secrets(config: Config, written: Collection[Place]) -> Iterator[str]:
             "make one with `openssl rand -hex 24`"
         )
     places = [*plain, *(("replicas", i, "api_key") for i in range(len(config.replicas)))]
+    places += (("alerts", "receivers", name, "token") for name in config.alerts.receivers)
     if exposed := [dotted(place) for place in places if place in written]:
         yield (
             f"{_some(exposed)}: in the file as plain text; "

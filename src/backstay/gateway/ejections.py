@@ -17,6 +17,7 @@ from backstay.gateway.probe import probe
 from backstay.gateway.race import Race
 from backstay.policy.ejection import SLOW, Standing
 from backstay.policy.pace import Pace, expected_s, is_quicker_to_move
+from backstay.policy.replica import Replica
 from backstay.policy.retry import MOST_ATTEMPTS
 from backstay.policy.sparing import UP, can_spare
 from backstay.policy.stalls import is_warm
@@ -112,9 +113,7 @@ class Ejections:
         if standing.slow_pace is None:
             return
         peers = self._peers(watch, standing.slow_pace.model)
-        slots = [
-            (peer.link.replica.slots, peer.link.replica.has_room(False, 1, 1)) for peer in peers
-        ]
+        slots = [(peer.link.replica.slots, _has_spare_room(peer.link.replica)) for peer in peers]
         standing.note_need(bool(scheduler.waiting) and not any(room for _, room in slots), now)
         if standing.is_out or standing.is_slow:
             is_spare = peers and not standing.is_needed(config, now)
@@ -214,3 +213,8 @@ async def _time_probe(link: Link, model: str) -> float | None:
         return math.inf if reply.status >= 500 else None
     answer.read_plain(reply.body)
     return (monotonic() - began_s) / (answer.output_tokens or _PROBE_TOKENS)
+
+
+def _has_spare_room(replica: Replica) -> bool:
+    """Room that is kept for a promise is of no use to those who wait."""
+    return replica.has_room(False, 1 + replica.capacity.kept_slots, 1)

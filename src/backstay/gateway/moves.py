@@ -24,6 +24,7 @@ def safe_places(attempt: Attempt, now: float) -> list[Replica]:
         for other in traffic.scheduler.able(replace(ticket, avoid=(*ticket.avoid, own)), now)
         if other.is_in_service and other.has_room(ticket.lane > 0, ticket.slots, ticket.tokens)
     ]
+    others = traffic.scheduler.kept.open_to(others, ticket)
     if failover is None or not failover.transcript.has_begun:
         return [] if attempt.flowing else others
     # Whether reasoning can be continued depends on the model's template.

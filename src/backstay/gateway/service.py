@@ -83,6 +83,7 @@ class Gateway:
             tenants=[status.of_tenant(tenant) for tenant in traffic.identity.tenants.values()],
             warnings=[
                 *traffic.sizer.warnings.values(),
+                *traffic.warnings.values(),
                 *self._drains.warnings(),
                 *self._versions.warnings(),
                 *self.canaries.warnings(),

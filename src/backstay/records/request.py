@@ -69,6 +69,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     client_retry: int = 0  # how often the caller's client says that it has tried before
     traceparent: str = ""
     provisioned: bool = False  # it was within its tenant's promised throughput
+    promised: float = 0  # tokens a second, as its tenant was promised when it arrived
 
     @property
     def ended_s(self) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 from alembic import op
 from sqlalchemy import BigInteger, Column, LargeBinary, Text
 
-revision = "3"
+revision = "2"
 down_revision = "1"
 
 _USAGE = (

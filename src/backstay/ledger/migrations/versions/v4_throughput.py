@@ -5,8 +5,8 @@ from typing import Any
 from alembic import op
 from sqlalchemy import BigInteger, Column, LargeBinary, Text
 
-revision = "5"
-down_revision = "1"
+revision = "4"
+down_revision = "3"
 
 
 def _key(name: str, kind: Any) -> Column[Any]:

@@ -3,8 +3,8 @@
 from alembic import op
 from sqlalchemy import Column, Double, Text
 
-revision = "4"
-down_revision = "1"
+revision = "3"
+down_revision = "2"
 
 
 def upgrade() -> None:
