@@ -1,1 +1,1 @@
-"""The one reader of users' CSV and JSON Lines."""
+"""The one reader of users' CSV and JSON Lines, and the one writer of CSV."""
