@@ -141,6 +141,42 @@ def _versions(config: Config, origins: Origins) -> _Faults:
             yield Fault(place, "every weight is 0; give one version a weight")
 
 
+def _objectives(config: Config, origins: Origins) -> _Faults:
+    slos = list(enumerate(config.slos))
+    for place, first in _repeats((("slos", i, "name"), slo.name) for i, slo in slos):
+        yield Fault(place, f"this name is also given by {origins.mention(first)}; rename one")
+    for i, slo in slos:
+        yield from (Fault(("slos", i, key), text) for key, text in slo.clashes())
+        if slo.calendar and "window" in slo.model_fields_set:
+            yield Fault(("slos", i, "window"), "calendar also sets the window; keep one of the two")
+
+
+def _objective_windows(config: Config, origins: Origins) -> _Faults:
+    kept_s = config.ledger.keep_totals
+    for i, slo in enumerate(config.slos):
+        if slo.longest_period_s > kept_s:
+            cause = f"the window is longer than ledger.keep_totals ({kept_s / 86400:g}d)"
+            place: Place = ("slos", i, "calendar" if slo.calendar else "window")
+            yield Fault(place, f"{cause}; shorten it, or keep totals longer")
+
+
+def _objective_scopes(config: Config, origins: Origins) -> _Faults:
+    promised = {name for name, tenant in config.tenants.items() if tenant.provisioned}
+    aliases = {alias: name for name, model in config.models.items() for alias in model.aliases}
+    for i, slo in enumerate(config.slos):
+        place: Place = ("slos", i, "tenant")
+        if slo.tenant and slo.tenant not in (config.tenants or ["default"]):
+            known = ", ".join(sorted(config.tenants)[:10])
+            mend = f"use one of: {known}" if known else "add it under tenants"
+            yield Fault(place, f"there is no tenant {slo.tenant}; {mend}")
+        elif slo.kind == "throughput" and not (slo.tenant in promised if slo.tenant else promised):
+            mend = "name a tenant that has `provisioned`"
+            yield Fault(place, f"throughput is counted against a tenant's promise; {mend}")
+        if slo.model in aliases:
+            text = f"requests are counted under a model's own name; write {aliases[slo.model]}"
+            yield Fault(("slos", i, "model"), text)
+
+
 def _location(config: Config, origins: Origins) -> _Faults:
     zone, region = config.location.zone, config.location.region
     if region and all(replica.region != region for replica in config.replicas):
@@ -274,6 +310,9 @@ _CHECKS: dict[Callable[[Config, Origins], _Faults], tuple[str, ...]] = {
     _aliases: ("models",),
     _fallbacks: ("models",),
     _versions: ("models", "replicas"),
+    _objectives: ("slos",),
+    _objective_windows: ("slos", "ledger"),
+    _objective_scopes: ("slos", "tenants", "models"),
     _location: ("location", "replicas"),
     _tokenizers: ("models",),
     _server_tls: ("tls",),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from fractions import Fraction
 from itertools import pairwise
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from backstay.config.schema import Config, Lane, Limits, Tenant
 from backstay.config.values import Address
 
 MIN_KEY_LENGTH = 16
+_FASTEST_SHARE, _FASTEST_WINDOW_S = Fraction(2, 100), 3600  # of the budget, for the first alert
 
 
 def weak_settings(config: Config, written: Collection[Place] = ()) -> list[str]:
@@ -22,6 +24,7 @@ def weak_settings(config: Config, written: Collection[Place] = ()) -> list[str]:
         *_observed(config),
         *_limits(config),
         *_lanes(config),
+        *_objectives(config),
     )
     return [printable(warning) for warning in found]
 
@@ -119,6 +122,25 @@ def _observed(config: Config) -> Iterator[str]:
     sections |= {f"tenants.{name}": tenant for name, tenant in config.tenants.items()}
     if observing := [f"{path}.observe" for path, section in sections.items() if section.observe]:
         yield f"{_some(observing)}: limits are counted but not enforced; remove it to enforce them"
+
+
+def _objectives(config: Config) -> Iterator[str]:
+    versions = {replica.version for replica in config.replicas}
+    is_listed = all(replica.models for replica in config.replicas)
+    models = {name for replica in config.replicas for name in replica.models or ()}
+    for i, slo in enumerate(config.slos):
+        # Even when every event is bad, the burn is only 1 / (1 - target).
+        burn = _FASTEST_SHARE * Fraction(slo.period_s) / _FASTEST_WINDOW_S
+        if Fraction(str(slo.target)) <= (least := 1 - 1 / burn):
+            yield (
+                f"slos[{i}].target: below {(math.floor(least * 10000) + 1) / 100:g}% the fastest "
+                f"alert of {slo.name} can never fire, since it needs a burn above "
+                f"{float(burn):g}; raise the target or shorten the window"
+            )
+        if slo.version and slo.version not in versions:
+            yield f"slos[{i}].version: no replica has the version {slo.version}; check the name"
+        if slo.model and is_listed and slo.model not in models:
+            yield f"slos[{i}].model: no replica serves {slo.model}; check the name"
 
 
 def _limits(config: Config) -> Iterator[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
 from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
@@ -59,8 +60,27 @@ class Row:
     def integers(self, column: str) -> tuple[int, ...]:
         return self._read(column, _integers)
 
-    def time_s(self, column: str) -> float:
-        return self._read(column, self._table.times[column].read)
+    def time_s(self, column: str, zone: tzinfo = UTC, *, from_zero: bool = False) -> float:
+        times = self._table.times[column]
+        return self._read(column, lambda cell: times.read(cell, zone, from_zero=from_zero))
+
+    def check_time(self, column: str) -> None:
+        self._read(column, self._table.times[column].check)
+
+    def text(self, column: str) -> str:
+        """Empty if the cell is."""
+        cell = self._cells.get(column)
+        return "" if cell is None else _scalar(cell).strip()
+
+    def choice(self, column: str, choices: Mapping[str, _T]) -> _T:
+        """`choices` has each spelling, in lower case."""
+
+        def chosen(cell: object) -> _T:
+            if (word := _scalar(cell).strip().casefold()) not in choices:
+                raise ValueError(f"is not known; write one of {', '.join(choices)}")
+            return choices[word]
+
+        return self._read(column, chosen)
 
     def problem(self, column: str, text: str) -> Problem:
         return Problem(f"{self._table.file}:{self.line}: {column}: {text}")

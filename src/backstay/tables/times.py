@@ -1,7 +1,8 @@
 """Times as ISO text, spreadsheet dates or epoch numbers. A ValueError is worded as in numbers."""
 
+import contextlib
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 
 from backstay.tables.numbers import Numbers
 
@@ -16,8 +17,9 @@ _ISO_START = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{8}T")
 _MEND = "write times like 2026-01-31 18:15:46.68"
 _DAY_S = 86400
 # The ranges do not overlap, so a number's size gives its unit: (from, to, seconds each, at zero).
+_DAY_NUMBER, _FROM_ZERO = "a spreadsheet's day number", "seconds from a start"
 _SCALES = {
-    "a spreadsheet's day number": (25569, 73051, _DAY_S, -25569 * _DAY_S),  # 1970 to 2100
+    _DAY_NUMBER: (25569, 73051, _DAY_S, -25569 * _DAY_S),  # 1970 to 2100
     "epoch seconds": (1e8, 1e10, 1, 0),
     "epoch milliseconds": (1e11, 1e13, 1e-3, 0),
     "epoch microseconds": (1e14, 1e16, 1e-6, 0),
@@ -25,37 +27,54 @@ _SCALES = {
 }
 
 
+class Unplaced(ValueError):
+    """It is a time of some sort, but which moment it names is in doubt."""
+
+
 class Times:
-    """One column's times, as Unix time. A time with no zone is taken as UTC."""
+    """One column's times, as Unix time."""
 
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers
         self._form: str | None = None
         self._day_first: bool | None = None
 
-    def read(self, cell: object) -> float:
+    def read(self, cell: object, zone: tzinfo = UTC, *, from_zero: bool = False) -> float:
+        """`zone` is for times that name none. `from_zero` allows small numbers, as seconds."""
         if isinstance(cell, str) and len(cell) <= 64 and (moment := self._written(cell.strip())):
             form = "a time with a zone" if moment.tzinfo else "a time with no zone"
-            time_s = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            time_s = moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
         else:
-            form, time_s = self._numeric(cell)
+            form, time_s = self._numeric(cell, from_zero)
+        if form == _DAY_NUMBER:  # a wall clock's time, which spreadsheets keep to the millisecond
+            time_s = datetime.fromtimestamp(round(time_s, 3), UTC).replace(tzinfo=zone).timestamp()
         self._form = self._form or form
         if form != self._form:
-            raise ValueError(f"is {form}, but the first row has {self._form}; write all alike")
+            raise Unplaced(f"is {form}, but the first row has {self._form}; write all alike")
         return time_s
 
-    def _numeric(self, cell: object) -> tuple[str, float]:
+    def check(self, cell: object) -> None:
+        """For a reader that does not need the moment: refuse only what is no time at all."""
+        with contextlib.suppress(Unplaced):
+            self.read(cell)
+
+    def _numeric(self, cell: object, from_zero: bool) -> tuple[str, float]:
         try:
             number = self._numbers.read(cell)
         except ValueError:
-            if isinstance(cell, str) and re.fullmatch(r"[0-9]+:[0-9:.,]+", cell):
+            if isinstance(cell, str) and re.fullmatch(r"(?i)[0-9]+:[0-9:.,]+\s?([ap]m)?", cell):
                 cause = "has no date, which a spreadsheet may have hidden when it saved"
-                raise ValueError(f"{cause}; {_MEND}") from None
+                raise Unplaced(f"{cause}; {_MEND}") from None
+            if isinstance(cell, str) and re.fullmatch(r"[0-9]{1,3}[.,][0-9]{3}", cell):
+                raise Unplaced(f"is not a time; {_MEND}, or remove the row") from None
             raise ValueError(f"is not a time; {_MEND}, or remove the row") from None
+        is_small = number < (1e8 if self._form == _FROM_ZERO else _SCALES[_DAY_NUMBER][0])
+        if from_zero and number >= 0 and is_small:
+            return _FROM_ZERO, number
         for form, (low, high, unit_s, zero_s) in _SCALES.items():
             if low <= number < high:
-                return form, number * unit_s + zero_s
-        raise ValueError(f"is neither an epoch time nor a spreadsheet's date; {_MEND}")
+                return form, round(number * unit_s + zero_s, 6)
+        raise Unplaced(f"is neither an epoch time nor a spreadsheet's date; {_MEND}")
 
     def _written(self, text: str) -> datetime | None:
         if _ISO_START.match(text):
@@ -99,6 +118,6 @@ class Times:
             if first == second:
                 return True
             if not dotted and max(first, second) <= 12:
-                raise ValueError(f"is ambiguous, since the day or the month may be first; {_MEND}")
+                raise Unplaced(f"is ambiguous, since the day or the month may be first; {_MEND}")
             self._day_first = second <= 12
         return self._day_first
