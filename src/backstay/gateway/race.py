@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from backstay.gateway import recovery, resume
 from backstay.gateway.attempt import Attempt
+from backstay.gateway.outbound import must_add_usage
 from backstay.policy.failover import Failover
 from backstay.policy.hedging import exchange_room
 from backstay.policy.ticket import Ticket
-from backstay.records.request import AttemptRecord
 from backstay.records.verdict import Verdict
 from backstay.wire.answers import Answer
 from backstay.wire.transcript import Transcript
@@ -30,9 +30,10 @@ class Race:
         traffic, api, body = request.traffic, request.api, request.body
         self._request, self._first, self._spare = request, first, spare
         link = traffic.fleet.links[spare.replica]
-        payload = traffic.outbound.build(request.call, body, first.model)
+        adds_usage = body.stream and must_add_usage(api, body, link)
+        payload = traffic.outbound.build(request.call, body, first.model, adds_usage)
         head = link.pool.head(api.path, payload, request.call.claims.passed_on)
-        answer = Answer(api, spare.slots)
+        answer = Answer(api, spare.slots, adds_usage)
         self._second = Attempt(
             self, api, link, answer, head, payload, first.model, first.prompt_tokens, monotonic()
         )
@@ -83,7 +84,7 @@ class Race:
         request, left, now = self._request, self._other(loser), monotonic()
         traffic, tries = request.traffic, request.tries
         loser.link.attempts.remove(loser)
-        tries.records.append(AttemptRecord(loser.link.replica.name, verdict))
+        tries.note_end(loser, verdict, request.arrived_s, now)
         if verdict not in (Verdict.OUTRUN, *_FROM_OUTSIDE):
             recovery.blame(request, loser, verdict, now)
             request.ticket.avoid += (loser.link.replica,)

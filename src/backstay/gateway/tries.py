@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.crashes import Crashes
 from backstay.policy.breaker import EVERYBODY
+from backstay.policy.poison import PROBATION_S
 from backstay.policy.replica import Replica
 from backstay.policy.retry import RetryPolicy
 from backstay.policy.scheduler import Scheduler
@@ -14,6 +15,7 @@ from backstay.records.request import AttemptRecord
 from backstay.records.verdict import FAILURES, Verdict
 
 _SOON_S = 5.0
+_UNREAD = (Verdict.UNREACHABLE, Verdict.BUSY, Verdict.MISSING, Verdict.REJECTED)
 _GONE = (Verdict.BROKEN, Verdict.UNREACHABLE, Verdict.STALLED, Verdict.MOVED)
 
 
@@ -24,10 +26,28 @@ class Tries(Struct, eq=False):
     failure: tuple[Replica, Verdict] | None = None  # not yet told to its breaker
     crashes: Crashes | None = None
     is_suspect: bool = False  # in the last attempt's loss
+    has_details: bool = False  # its records give times and tokens
+    version: str = ""  # of the last replica in those
 
     @property
     def may_be_poison(self) -> bool:
         return self.is_suspect and self.crashes is not None and self.crashes.may_convict
+
+    def note_end(self, attempt: Attempt, verdict: Verdict, arrived_s: float, now: float) -> None:
+        """Record an attempt that is not the only one, or did not go well."""
+        replica, answer = attempt.link.replica, attempt.answer
+        self.has_details, self.version = True, replica.version or ""
+        was_read = verdict not in _UNREAD or attempt.tokens > 0
+        self.records.append(
+            AttemptRecord(
+                replica.name,
+                verdict,
+                attempt.began_s - arrived_s,
+                now - attempt.began_s,
+                answer.input_tokens or attempt.prompt_tokens * was_read,
+                answer.output_tokens or attempt.tokens,
+            )
+        )
 
     def note_failure(self, attempt: Attempt, verdict: Verdict, is_stream: bool, now: float) -> None:
         replica = attempt.link.replica
@@ -38,6 +58,10 @@ class Tries(Struct, eq=False):
         # A long answer may outlive every replica that it has been on. But one that engines crash
         # soon after taking up may be the cause, and gets no more attempts than any other.
         if attempt.flowing and not (attempt.was_lost and now - attempt.began_s < _SOON_S):
+            self._fruitless, self._ticket.avoid = 0, ()
+        # A plain or held answer delivers nothing until its end, and a rolling restart may chase it.
+        was_at_work = attempt.tokens or (not is_stream and now - attempt.began_s >= PROBATION_S)
+        if was_at_work and attempt.answer.was_aborted:
             self._fruitless, self._ticket.avoid = 0, ()
         self._fruitless += verdict is not Verdict.MOVED
         if verdict in FAILURES:
