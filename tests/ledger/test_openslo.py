@@ -38,7 +38,7 @@ def test_each_target_of_each_document_becomes_an_objective(convert):
         ("chat", 0.999, 28),
         ("chat-4", 0.999, 28),
     ]
-    assert "a Service is not carried over" in notes
+    assert "object 2 (Service) is not carried over" in notes
 
 
 @pytest.mark.parametrize(

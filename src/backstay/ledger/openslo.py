@@ -111,8 +111,8 @@ def read(path: Path, latency: str, unit: str | None) -> Imported:
             raise Problem(f"{where} has no `kind`; give a file of OpenSLO v1 objects")
         if document.get("apiVersion") != "openslo/v1":
             raise Problem(f"{where} is of another format; write `apiVersion: openslo/v1`")
-        if kind != "SLO":
-            imported.notes.append(f"object {number}: a {kind[:40]} is not carried over")
+        if kind.upper() != "SLO":
+            imported.notes.append(f"object {number} ({kind[:40]}) is not carried over")
             continue
         try:
             _add(imported, _Slo.model_validate(document), latency, unit)
