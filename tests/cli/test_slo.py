@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from backstay.cli import slo
 from backstay.config.slo import Objective
-from backstay.ledger import promises
+from backstay.ledger import slo_settings
 from backstay.records.problem import Problem
 from tests.support.ledger import ended, fill, filled
 
@@ -49,7 +49,7 @@ def ledger(tmp_path):
         database = filled(folder, records, from_s=NOW - 90 * 86400, until_s=until_s)
         with database.writing() as connection:
             objectives = [Objective.model_validate(each) for each in slos]
-            promises.store(connection, promises.Promises(objectives, list(tenants)))
+            slo_settings.store(connection, slo_settings.SloSettings(objectives, list(tenants)))
         database.close()
         return database
 
@@ -206,6 +206,15 @@ def test_a_statement_gives_each_tenant_its_own_result_and_names_stay_text(ledger
     assert "[red]idle" in run("report", *words).stdout
     (own,) = report("--by-tenant", "--tenant", "gold")
     assert (own["name"], own["bad"], own["window"]["kind"]) == ("sla", 1, "month")
+
+
+def test_throughput_is_reported_in_minutes_for_the_tenants_that_have_a_promise(ledger):
+    promised = {"tenant": "gold", "promised": 100, "provisioned": True}
+    refused = {"outcome": "bad", "reason": "queue_full", "first_token_s": None, "attempts": []}
+    records = [ended(NOW - 150, **promised), ended(NOW - 30, **promised, **refused), ended(NOW - 9)]
+    ledger(records, [{"name": "promise", "kind": "throughput", "target": 0.9}])
+    assert [(r["good"], r["bad"], r["burn"]) for r in report()] == [(1, 1, 5)]
+    assert [(r["tenant"], r["sli"]) for r in report("--by-tenant")] == [("gold", 0.5)]
 
 
 def test_a_config_replaces_the_stored_objectives_and_names_the_state_folder(ledger, tmp_path):

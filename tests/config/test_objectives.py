@@ -72,7 +72,7 @@ def test_names_are_unique(errors):
 @pytest.mark.parametrize(
     ("own", "phrase"),
     [
-        ("target: 93.05%", "below 93.06% the fastest alert of o can never fire"),
+        ("target: 93.05%", "never fire, as a burn above 14.4 needs a target above 93.06%"),
         ("target: 93.06%", None),
         ("target: 92.5%, window: 28d", "burn above 13.44"),
         ("target: 92.6%, window: 28d", None),

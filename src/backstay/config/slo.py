@@ -11,8 +11,7 @@ from backstay.config.section import Section
 from backstay.config.values import Name, Seconds
 
 _SHARE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(%?)")
-# A calendar window's usual and longest lengths.
-_DAYS = {"day": (1, 1), "week": (7, 7), "month": (30, 31), "quarter": (90, 92)}
+_MOST_DAYS = {"day": 1, "week": 7, "month": 31, "quarter": 92}
 _RULES = ("over_quota", "cancelled", "client_retries")
 
 
@@ -86,13 +85,8 @@ class Objective(Section):
     """Who is alerted, in place of the default recipient."""
 
     @property
-    def period_s(self) -> float:
-        """The window's usual length."""
-        return _DAYS[self.calendar][0] * 86400 if self.calendar else self.window
-
-    @property
     def longest_period_s(self) -> float:
-        return _DAYS[self.calendar][1] * 86400 if self.calendar else self.window
+        return _MOST_DAYS[self.calendar] * 86400 if self.calendar else self.window
 
     def clashes(self) -> Iterator[tuple[str, str]]:
         """Each key that does not suit the objective's kind, with its cause and mend."""

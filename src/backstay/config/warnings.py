@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Collection, Iterator
-from fractions import Fraction
 from itertools import pairwise
 from urllib.parse import urlsplit
 
+from backstay.config.burn_rules import cautions
 from backstay.config.crosschecks import key_digest
 from backstay.config.faults import Place, dotted, printable
 from backstay.config.schema import Config, Lane, Limits, Tenant
 from backstay.config.values import Address
 
 MIN_KEY_LENGTH = 16
-_FASTEST_SHARE, _FASTEST_WINDOW_S = Fraction(2, 100), 3600  # of the budget, for the first alert
 
 
 def weak_settings(config: Config, written: Collection[Place] = ()) -> list[str]:
@@ -25,6 +24,7 @@ def weak_settings(config: Config, written: Collection[Place] = ()) -> list[str]:
         *_limits(config),
         *_lanes(config),
         *_objectives(config),
+        *(f"slos: {text}" for objective in config.slos for text in cautions(objective)),
     )
     return [printable(warning) for warning in found]
 
@@ -76,6 +76,7 @@ def _secrets(config: Config, written: Collection[Place]) -> Iterator[str]:
             "make one with `openssl rand -hex 24`"
         )
     places = [*plain, *(("replicas", i, "api_key") for i in range(len(config.replicas)))]
+    places += (("alerts", "receivers", name, "token") for name in config.alerts.receivers)
     if exposed := [dotted(place) for place in places if place in written]:
         yield (
             f"{_some(exposed)}: in the file as plain text; "
@@ -129,14 +130,6 @@ def _objectives(config: Config) -> Iterator[str]:
     is_listed = all(replica.models for replica in config.replicas)
     models = {name for replica in config.replicas for name in replica.models or ()}
     for i, slo in enumerate(config.slos):
-        # Even when every event is bad, the burn is only 1 / (1 - target).
-        burn = _FASTEST_SHARE * Fraction(slo.period_s) / _FASTEST_WINDOW_S
-        if Fraction(str(slo.target)) <= (least := 1 - 1 / burn):
-            yield (
-                f"slos[{i}].target: below {(math.floor(least * 10000) + 1) / 100:g}% the fastest "
-                f"alert of {slo.name} can never fire, since it needs a burn above "
-                f"{float(burn):g}; raise the target or shorten the window"
-            )
         if slo.version and slo.version not in versions:
             yield f"slos[{i}].version: no replica has the version {slo.version}; check the name"
         if slo.model and is_listed and slo.model not in models:

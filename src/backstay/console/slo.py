@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from backstay.config.schema import Config
 from backstay.console.control import Control
 from backstay.console.replies import ErrorReply, documented, json_reply
-from backstay.ledger import promises
+from backstay.ledger import slo_settings
 from backstay.ledger.objectives import objectives_of
 from backstay.ledger.questions import Question
 from backstay.ledger.reports import Reporter, SloReport
@@ -73,9 +73,9 @@ class SloFeature:
             await asyncio.sleep(POLL_S)
 
     async def _store(self, config: Config) -> bool:
-        own = promises.promises_of(config)
+        own = slo_settings.of_config(config)
         try:
-            await self._control.write(lambda connection: promises.store(connection, own))
+            await self._control.write(lambda connection: slo_settings.store(connection, own))
         except Problem:
             warning = "the ledger lacks the current objectives; give `backstay slo` --config"
             self._control.warn("slo", warning)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from backstay.config.schema import Config
-from backstay.ledger import promises, totals
+from backstay.ledger import slo_settings, totals
 from backstay.ledger.outcome_files import report_file
 from backstay.ledger.questions import Question
 from backstay.ledger.reports import Reporter, SloReport
@@ -30,7 +30,7 @@ def of_ledger(
     if by_tenant and not question.has_window:
         question = replace(question, month="this")
     with ledger_in(state) as database, database.reading() as connection:
-        own = promises.promises_of(config) if config else promises.load(connection)
+        own = slo_settings.of_config(config) if config else slo_settings.load(connection)
         chosen, reporter = question.objectives(own.objectives), Reporter(connection, state, clock())
         _check_names(connection, question, own)
         if by_tenant:
@@ -43,10 +43,10 @@ def of_file(
 ) -> SloReport:
     config, configured = _load(config_file), []
     if config:
-        configured = promises.promises_of(config).objectives
+        configured = slo_settings.of_config(config).objectives
     elif question.name is not None:
         with ledger_in(_folder(state, config)) as database, database.reading() as connection:
-            configured = promises.load(connection).objectives
+            configured = slo_settings.load(connection).objectives
     if question.name is None and question.target is None and configured:
         raise Problem("a file is judged by one objective; give --name or --target")
     (objective,) = question.objectives(configured)
@@ -54,7 +54,7 @@ def of_file(
     return report_file(file, objective, window, now)
 
 
-def _check_names(connection: Connection, question: Question, own: promises.Promises) -> None:
+def _check_names(connection: Connection, question: Question, own: slo_settings.SloSettings) -> None:
     """A misspelt name would have no events, and so would pass every gate."""
     for key in totals.Scope._fields:
         name = getattr(question, key)

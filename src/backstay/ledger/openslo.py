@@ -184,7 +184,7 @@ def _add(imported: Imported, slo: _Slo, latency: str, unit: str | None) -> None:
             entry |= {"kind": latency, "threshold": _threshold(goal, latency, unit, note)}
         entry |= window
         objective = Objective.model_validate(entry)
-        if objective.period_s > Retention().keep_totals:
+        if objective.longest_period_s > Retention().keep_totals:
             note("its window is longer than the default ledger.keep_totals; raise that")
         imported.slos.append(entry | {"target": objective.target})
         if len(imported.slos) > MOST_OBJECTIVES:

@@ -10,22 +10,22 @@ from backstay.ledger import settings
 from backstay.ledger.objectives import objectives_of
 
 
-class Promises(NamedTuple):
+class SloSettings(NamedTuple):
     objectives: list[Objective]
     tenants: list[str]
 
 
-def promises_of(config: Config) -> Promises:
-    return Promises(objectives_of(config), list(config.tenants))
+def of_config(config: Config) -> SloSettings:
+    return SloSettings(objectives_of(config), list(config.tenants))
 
 
-def store(connection: Connection, promises: Promises) -> None:
-    settings.store(connection, "slos", list[Objective], promises.objectives)
-    settings.store(connection, "slo_tenants", list[str], promises.tenants)
+def store(connection: Connection, own: SloSettings) -> None:
+    settings.store(connection, "slos", list[Objective], own.objectives)
+    settings.store(connection, "slo_tenants", list[str], own.tenants)
 
 
-def load(connection: Connection) -> Promises:
-    return Promises(
+def load(connection: Connection) -> SloSettings:
+    return SloSettings(
         settings.load(connection, "slos", list[Objective]) or [DEFAULT],
         settings.load(connection, "slo_tenants", list[str]) or [],
     )
