@@ -23,6 +23,7 @@ def weak_settings(config: Config, written: Collection[Place] = ()) -> list[str]:
         *_observed(config),
         *_limits(config),
         *_lanes(config),
+        *_objectives(config),
         *(f"slos: {text}" for objective in config.slos for text in cautions(objective)),
     )
     return [printable(warning) for warning in found]
@@ -122,6 +123,17 @@ def _observed(config: Config) -> Iterator[str]:
     sections |= {f"tenants.{name}": tenant for name, tenant in config.tenants.items()}
     if observing := [f"{path}.observe" for path, section in sections.items() if section.observe]:
         yield f"{_some(observing)}: limits are counted but not enforced; remove it to enforce them"
+
+
+def _objectives(config: Config) -> Iterator[str]:
+    versions = {replica.version for replica in config.replicas}
+    is_listed = all(replica.models for replica in config.replicas)
+    models = {name for replica in config.replicas for name in replica.models or ()}
+    for i, slo in enumerate(config.slos):
+        if slo.version and slo.version not in versions:
+            yield f"slos[{i}].version: no replica has the version {slo.version}; check the name"
+        if slo.model and is_listed and slo.model not in models:
+            yield f"slos[{i}].model: no replica serves {slo.model}; check the name"
 
 
 def _limits(config: Config) -> Iterator[str]:
