@@ -59,7 +59,11 @@ def report(state):
 
 async def test_after_faults_and_a_killed_control_process_the_counts_are_the_callers(lab, tmp_path):
     sims = [await lab.sim(token_gap_s=0.002) for _ in range(3)]
-    config = {"replicas": [sim.url for sim in sims], "tenants": TENANTS, "breaker": {"threshold": 99}}
+    config = {
+        "replicas": [sim.url for sim in sims],
+        "tenants": TENANTS,
+        "breaker": {"threshold": 99},
+    }
     started, told = serve(config, state=tmp_path / "state"), []
     served = await asyncio.to_thread(started.__enter__)
     try:
@@ -71,7 +75,10 @@ async def test_after_faults_and_a_killed_control_process_the_counts_are_the_call
                     told += await asyncio.gather(*(ask(client, first + n) for n in range(20)))
                 served.child("control").kill()
         await asyncio.to_thread(wait_until, lambda: len(served.records()) >= len(told))
-        (rows, found, gaps), said = stored(served.state), await asyncio.to_thread(report, served.state)
+        (rows, found, gaps), said = (
+            stored(served.state),
+            await asyncio.to_thread(report, served.state),
+        )
     finally:
         await asyncio.to_thread(started.__exit__, None, None, None)
     outcomes = Counter(outcome for _, outcome, _ in told)
@@ -113,5 +120,5 @@ def test_a_damaged_ledger_stops_nothing_and_is_made_again_from_the_journal(engin
         wait_until(lambda: "move it away" in " ".join(served.status()["warnings"]))
         assert httpx.get(served.admin_url + "/api/slo", trust_env=False).status_code == 503
         (state / "ledger.sqlite").rename(tmp_path / "damaged")
-        wait_until(lambda: "ledger" not in " ".join(served.status()["warnings"]))
+        wait_until(lambda: httpx.get(served.admin_url + "/api/slo", trust_env=False).is_success)
         assert wait_until(lambda: report(state)["good"]) == 1

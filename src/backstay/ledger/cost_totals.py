@@ -62,7 +62,7 @@ def _longest_prompts(
     for r in records:
         if r.session:
             names[int(r.time_s + r.duration_s) // DAY_S * DAY_S].add(r.session)
-    longest = {}
+    longest: dict[tuple[int, str, str, str], int] = {}
     for day_s, own in names.items():
         longest |= sessions.longest_prompts(connection, day_s, own)
     return longest

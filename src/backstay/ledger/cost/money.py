@@ -18,7 +18,7 @@ def decimal(units: int, places: int = PLACES) -> Decimal:
 
 
 def units(amount: Fraction) -> int:
-    return round(amount * 10**PLACES)
+    return round(amount * int(10**PLACES))
 
 
 def apportion(total: int, weights: Mapping[_Key, Fraction | int]) -> dict[_Key, int]:

@@ -3,7 +3,7 @@
 import struct
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, select
 
@@ -21,7 +21,14 @@ _LONGEST_S = DAY_S  # of an attempt, only this much counts
 _ANSWERED = frozenset({Verdict.OK, Verdict.CANCELLED, Verdict.EXPIRED})
 _LOST_A_RACE = frozenset({Verdict.OUTRUN, Verdict.CANCELLED, Verdict.EXPIRED})
 _SEEN = "canaries_seen"
-_Seen = tuple[float, dict[str, tuple[int, int, int]]]  # a gateway's start, and its counters
+
+
+class _Seen(NamedTuple):
+    """A gateway's start, and its counters."""
+
+    started_s: float
+    counters: dict[str, tuple[int, int, int]]
+
 
 _Sums = defaultdict[tuple[Any, ...], list[int]]
 _Stretches = defaultdict[tuple[int, str], list[tuple[int, int]]]
@@ -75,8 +82,8 @@ def _add_busy_time(connection: Connection, stretches: _Stretches, sums: _Sums) -
     c = tables.busy.c
     minutes_s = {minute_s for minute_s, _ in stretches}
     within = c.from_s.between(min(minutes_s), max(minutes_s))
-    within &= c.replica.in_({replica for _, replica in stretches})
-    rows = connection.execute(select(tables.busy).where(within))
+    replicas = c.replica.in_({replica for _, replica in stretches})
+    rows = connection.execute(select(tables.busy).where(within, replicas))
     known = {(minute_s, replica): edges for minute_s, replica, edges in rows}
     for key, own in stretches.items():
         packed = known.get(key, b"")
@@ -99,7 +106,7 @@ def _length_ms(edges: list[int]) -> int:
 
 def add_canaries(connection: Connection, gateway: GatewayStatus, now: float) -> None:
     """Canaries leave no record, so this adds what the gateway's counters have grown by."""
-    started_s, seen = settings.load(connection, _SEEN, _Seen) or (0.0, {})
+    started_s, seen = settings.load(connection, _SEEN, _Seen) or _Seen(0.0, {})
     counters = {
         replica.name: (c.sent, int(c.shared_s * 1000), int(c.alone_s * 1000))
         for replica in gateway.replicas
@@ -117,4 +124,4 @@ def add_canaries(connection: Connection, gateway: GatewayStatus, now: float) -> 
             sums[minute_s, name, "", LONE_CANARIES] = [0, alone_ms, 0, 0, 0]
     if sums:
         tables.add_by_minute(connection, tables.work, sums)
-        settings.store(connection, _SEEN, _Seen, (gateway.started_s, counters))
+        settings.store(connection, _SEEN, _Seen, _Seen(gateway.started_s, counters))
