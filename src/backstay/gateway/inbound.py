@@ -30,8 +30,9 @@ class CallReader:
         self._on_head = on_head
         self._on_call = on_call
         self._headers: dict[bytes, bytes] = {}
-        # The parser fills the dict without entering Python (benchmarks/cost, 1 KB requests).
-        self.on_header = self._headers.__setitem__
+        # The parser fills the dict without entering Python, and the first of a name wins
+        # (benchmarks/cost, 1 KB requests).
+        self.on_header = self._headers.setdefault
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._unexplained_bytes = 0  # read since the last head or piece of body
         self._upgrading = False

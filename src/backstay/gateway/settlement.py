@@ -59,8 +59,10 @@ def record(
         answer, made.version = attempt.answer, attempt.link.replica.version or ""
         made.is_counted = answer.input_tokens is not None
         made.cached_tokens, made.reasoning_tokens = answer.cached_tokens, answer.reasoning_tokens
-    if request.call.claims is not NO_CLAIMS or ticket.caller[1]:
-        _add_claims(made, request.traffic, request.call.claims, ticket.caller[1])
+    if user := ticket.caller[1]:
+        made.user = request.traffic.pseudonym(made.tenant, user)
+    if request.call.claims is not NO_CLAIMS:
+        _add_claims(made, request.traffic, request.call.claims)
     if (
         status != 200
         or request.failover
@@ -94,14 +96,13 @@ def refused(traffic: "Traffic", id: str, call: Call, api: Api, refusal: Refusal)
         attempts=[],
         observed=[],
     )
-    _add_claims(made, traffic, call.claims, call.claims.user)
+    made.user = call.claims.user and traffic.pseudonym(made.tenant, call.claims.user)
+    _add_claims(made, traffic, call.claims)
     return made
 
 
-def _add_claims(made: RequestRecord, traffic: "Traffic", claims: Claims, user: str) -> None:
+def _add_claims(made: RequestRecord, traffic: "Traffic", claims: Claims) -> None:
     made.client_retry, made.traceparent = claims.client_retry, claims.traceparent
-    if user:
-        made.user = traffic.pseudonym(made.tenant, user)
     if claims.session:
         made.session = traffic.pseudonym(made.tenant, claims.session)
 

@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._parts: list[bytes] = []
         # The parser fills these without entering Python (benchmarks/cost, 1 KB requests).
-        self.on_header, self.on_body = self._headers.__setitem__, self._parts.append
+        self.on_header, self.on_body = self._headers.setdefault, self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         # The receiver may offer to take a read that is one whole chunk, framing and all. It is
         # asked only while the parser stands between chunks, and says whether it took the read.

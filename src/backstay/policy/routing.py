@@ -40,10 +40,13 @@ def choose(replicas: list[Replica], ticket: Ticket, turn: int, now: float) -> Re
     """`turn` rotates the search, so that equally idle replicas take requests in turn."""
     if not replicas:
         return None
-    turn %= len(replicas)
-    nearby = replicas[turn : turn + _MOST_COMPARED]
-    nearby += replicas[: min(turn, _MOST_COMPARED - len(nearby))]
-    best = min(nearby, key=_TOKENS)
+    count = len(replicas)
+    turn %= count
+    best, compared = replicas[turn], count if count < _MOST_COMPARED else _MOST_COMPARED
+    # Counted from the end, so that it wraps. Slices and `min` cost more (benchmarks/cost).
+    for index in range(turn + 1 - count, turn + compared - count):
+        if replicas[index].tokens < best.tokens:
+            best = replicas[index]
     if (
         best.state == "ready"
         and not best.exclusions

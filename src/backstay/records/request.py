@@ -3,6 +3,7 @@
 Both structs are stored by position, so a new field goes last and has a default.
 """
 
+import struct
 from random import getrandbits
 from time import time_ns
 from typing import Literal
@@ -15,11 +16,12 @@ Outcome = Literal["good", "bad", "cancelled", "unauthenticated", "malformed"]
 FIXED_MESSAGE = "message"
 # Refusals that the tenant brought on itself.
 OVER_QUOTA = frozenset({"rate_limited", "tenant_concurrency", "user_concurrency", "session_turns"})
+_ID = struct.Struct(">QI")
 
 
 def new_request_id() -> str:
     """Ids rise with time, so the ledger's index only ever grows at its end."""
-    return f"req_{time_ns():016x}{getrandbits(32):08x}"
+    return "req_" + _ID.pack(time_ns(), getrandbits(32)).hex()
 
 
 class AttemptRecord(Struct, array_like=True, gc=False):

@@ -102,7 +102,8 @@ def read_body(api: Api, data: bytes, scan_above_bytes: float) -> Body:
         except ValueError:
             pass
         else:
-            max_tokens = max(chat.max_tokens, chat.max_completion_tokens) or None
+            older, newer = chat.max_tokens, chat.max_completion_tokens
+            max_tokens = (older if older > newer else newer) or None
             return Body(data, chat.model, chat.stream, chat.user, max_tokens, estimate)
     return _read_any(api, data, scan_above_bytes)
 
