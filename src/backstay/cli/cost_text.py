@@ -77,9 +77,10 @@ def _charges(report: CostReport, by: str | None) -> Iterator[str]:
             header = [*map(str.title, keys), "Requests", "Input", "Cached", "Output", "Charge"]
             yield from _table(header, rows, names=len(keys))
     if by != "session" and charges.total.requests:
+        free = charges.uncharged_requests
         yield from _paragraph(
-            f"Charged: {_cells(charges.total)[-1]} for {charges.total.requests:,} request(s); "
-            f"{charges.uncharged_requests:,} more were free. {charges.method}"
+            f"Charged: {_cells(charges.total)[-1]} for {charges.total.requests:,} request(s)"
+            f"{'' if free is None else f'; {free:,} more were free'}. {charges.method}"
         )
     if by in (None, "model") and charges.total.requests and charges.total.charge is not None:
         rows = [

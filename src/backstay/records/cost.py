@@ -71,7 +71,7 @@ class Charges(Struct):
     by_day: list[Charge]
     by_session: list[Charge]  # the heaviest, or the one that was asked for
     detail: list[Charge]  # by day, tenant and model
-    uncharged_requests: int
+    uncharged_requests: int | None
     method: str
     caching_method: str
 

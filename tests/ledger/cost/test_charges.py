@@ -174,3 +174,11 @@ def test_retention_thins_sessions_keeps_the_totals_and_at_last_removes_them(ledg
     with ledger.reading() as connection:
         for name in ("usage", "work", "busy", "sessions", "heavy_sessions"):
             assert not connection.exec_driver_sql(f"SELECT * FROM cost_{name}").all()
+
+
+def test_a_sessions_report_charges_that_session_alone_in_every_table(ledger):
+    fill(ledger, [used(T0 + 5, session=name) for name in ("mine", "other", "")])
+    c = ask(ledger, PRICED, session="mine").charges
+    for rows in ([c.total], c.by_tenant, c.by_model, c.by_day, c.by_session, c.detail):
+        assert [(row.requests, row.charge) for row in rows] == [(1, Decimal("0.023"))]
+    assert c.uncharged_requests is None

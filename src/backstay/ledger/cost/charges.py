@@ -93,10 +93,33 @@ def by_session(
     connection: Connection, prices: PriceList, edges_s: tuple[int, int], names: Collection[str]
 ) -> Sums:
     found: Sums = defaultdict(Counter)
+    for key, sums in _of_sessions(connection, prices, edges_s, names):
+        found[key._replace(model=None)].update(sums)
+    return found
+
+
+def sessions_by_day(
+    connection: Connection,
+    prices: PriceList,
+    window: Window,
+    tenant: str | None,
+    names: Collection[str],
+) -> Sums:
+    """As `by_day`, for these sessions alone."""
+    found: Sums = defaultdict(Counter)
+    for day, from_s, until_s in window.days():
+        for key, sums in _of_sessions(connection, prices, (from_s, until_s), names):
+            if tenant in (None, key.tenant):
+                found[Key(str(day), key.tenant, key.model)].update(sums)
+    return found
+
+
+def _of_sessions(
+    connection: Connection, prices: PriceList, edges_s: tuple[int, int], names: Collection[str]
+) -> Iterator[tuple[Key, dict[str, int]]]:
     for from_s, until_s in prices.stretches(*edges_s):
         for session, tenant, model, *usage in sessions.sums_in(connection, names, from_s, until_s):
-            found[Key(tenant=tenant, session=session)].update(prices.priced(model, from_s, usage))
-    return found
+            yield Key(None, tenant, model, session), prices.priced(model, from_s, usage)
 
 
 def regrouped(sums: Sums, by: str) -> Sums:

@@ -89,18 +89,24 @@ def _charges(
 ) -> Charges:
     prices, tenant = PriceList(costs), question.tenant
     detail = charges.by_day(connection, prices, window, tenant)
+    edges_s = window.from_s // QUARTER_S * QUARTER_S, -(-window.until_s // QUARTER_S) * QUARTER_S
+    names: set[str] = set()
+    uncharged = None  # a session's free requests are not summed
+    if (name := question.session) is not None:
+        tenants = {key.tenant or "" for key in detail}
+        names = {pseudonym(secret, own, shortened(name)) for own in tenants}
+        names |= {name} if name.isalnum() else set()
+        widened = Window(*edges_s, window.zone)
+        detail = charges.sessions_by_day(connection, prices, widened, tenant, names)
     by_tenant, total = charges.regrouped(detail, "tenant"), Counter[str]()
     for sums in by_tenant.values():
         total.update(sums)
-    edges_s = window.from_s // QUARTER_S * QUARTER_S, -(-window.until_s // QUARTER_S) * QUARTER_S
-    names: set[str] = set()
-    if (name := question.session) is not None:
-        names = {pseudonym(secret, key.tenant or "", shortened(name)) for key in by_tenant}
-        names |= {name} if name.isalnum() else set()
-    elif question.top and total["session_requests"]:
-        names = sessions.candidates(connection, *edges_s, question.top, tenant)
+    if name is None:
+        counts = totals.read(connection, totals.Scope(tenant), window.from_s, window.until_s)
+        uncharged = sum(count.requests for count in counts) - total["requests"]
+        if question.top and total["session_requests"]:
+            names = sessions.candidates(connection, *edges_s, question.top, tenant)
     found = charges.dearest_first(charges.by_session(connection, prices, edges_s, names))
-    counts = totals.read(connection, totals.Scope(tenant), window.from_s, window.until_s)
     return Charges(
         total=charges.charge(Key(), total),
         by_tenant=charges.dearest_first(by_tenant),
@@ -108,7 +114,7 @@ def _charges(
         by_day=charges.in_order(charges.regrouped(detail, "day")),
         by_session=[row for row in found if tenant in (None, row.tenant)][: question.top],
         detail=charges.in_order(detail),
-        uncharged_requests=sum(count.requests for count in counts) - total["requests"],
+        uncharged_requests=uncharged,
         method=charges.METHOD,
         caching_method=charges.CACHING_METHOD,
     )
@@ -149,7 +155,8 @@ def _serving_notes(split: Split, serving: Serving) -> Iterator[str]:
 def _charge_notes(costs: Costs, charged: Charges, question: Question) -> Iterator[str]:
     total = charged.total
     if not total.requests:
-        yield "No request in this window was charged."
+        whose = "" if question.session is None else " of that session"
+        yield f"No request{whose} in this window was charged."
     if not costs.prices:
         yield (
             "No model has a token price, so charges are unknown. Add `costs: {prices: "
@@ -175,8 +182,6 @@ def _charge_notes(costs: Costs, charged: Charges, question: Question) -> Iterato
             "saved on them is unknown. vLLM needs --enable-prompt-tokens-details, and SGLang "
             "--enable-cache-report."
         )
-    if question.session is not None and not charged.by_session:
-        yield "No charged request in this window has that session."
 
 
 def _named(names: Collection[str]) -> str:
