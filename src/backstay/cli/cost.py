@@ -27,8 +27,10 @@ def cost(
         str | None,
         typer.Option(metavar="TIME", help="The end, which is left out.", show_default="now"),
     ] = None,
-    month: Annotated[str | None, typer.Option(metavar="YYYY-MM", help="A calendar month.")] = None,
-    last: Annotated[
+    month: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM", help="A calendar month, or `this` or `last`.")
+    ] = None,
+    window: Annotated[
         str | None,
         typer.Option(metavar="DURATION", help="The window's length.", show_default="30d"),
     ] = None,
@@ -86,7 +88,7 @@ def cost(
     from backstay.records.problem import Problem
     from backstay.storage.state import StateFolder
 
-    question = Question(Asked(start, until, month, last, time_zone), tenant, session, top)
+    question = Question(Asked(start, until, month, window, time_zone), tenant, session, top)
     with failures_reported(as_json), Console(stderr=True).status("Reading the ledger"):
         if as_json and as_csv:
             raise Problem("--json and --csv are two formats; leave one out")

@@ -46,7 +46,7 @@ class CostFeature:
         start: Annotated[str | None, Query(alias="from")] = None,
         until: str | None = None,
         month: str | None = None,
-        last: str | None = None,
+        window: str | None = None,
         time_zone: str | None = None,
         tenant: str | None = None,
         session: str | None = None,
@@ -56,7 +56,7 @@ class CostFeature:
     ) -> Response:
         """What serving cost and what tenants are charged, by default over the last 30 days."""
         control = self._control
-        question = Question(Asked(start, until, month, last, time_zone), tenant, session, top)
+        question = Question(Asked(start, until, month, window, time_zone), tenant, session, top)
         await control.catch_up()
         await self.sample()
         found = await control.read(

@@ -16,10 +16,12 @@ def window(ledger, **asked):
     ("asked", "from_s", "until_s"),
     [
         ({}, T0 + 70 * DAY, NOW + 30),
-        ({"last": "1e9d"}, 0, NOW + 30),
+        ({"window": "1e9d"}, 0, NOW + 30),
+        ({"month": "last"}, T0 + 59 * DAY, T0 + 90 * DAY),
+        ({"start": str(T0), "window": "1h"}, T0, T0 + HOUR),
         ({"month": "2025-12"}, T0 - 31 * DAY, T0),
         ({"month": "2026-01", "time_zone": "Europe/Berlin"}, T0 - HOUR, T0 + 31 * DAY - HOUR),
-        ({"last": "2h", "until": "2026-01-01T03:00+01:00"}, T0, T0 + 2 * HOUR),
+        ({"window": "2h", "until": "2026-01-01T03:00+01:00"}, T0, T0 + 2 * HOUR),
         ({"start": "2026-01-01 00:00:10", "until": "2026-01-01 00:00:20"}, T0, T0 + 60),
     ],
 )
@@ -38,13 +40,13 @@ def test_the_day_on_which_clocks_go_forward_has_23_hours(ledger):
     ("asked", "message"),
     [
         ({"month": "2026-13"}, "not a month"),
-        ({"month": "2026-01", "last": "1d"}, "whole window"),
-        ({"start": "2026-01-01", "last": "1d"}, "leave one out"),
+        ({"month": "2026-01", "window": "1d"}, "whole window"),
+        ({"start": "2026-01-01", "until": "2026-01-03", "window": "1d"}, "at most two"),
         ({"start": "yesterday"}, "not a time"),
-        ({"until": "0001-01-01"}, "not a time"),
-        ({"start": "2026-01-02", "until": "2026-01-02"}, "ends before"),
-        ({"month": "2999-12"}, "in the future"),
-        ({"last": "-1d"}, "positive duration"),
+        ({"until": "0001-01-01"}, "write a time"),
+        ({"start": "2026-01-02", "until": "2026-01-02"}, "is empty"),
+        ({"month": "2199-12"}, "in the future"),
+        ({"window": "-1d"}, "positive duration"),
         *(
             ({"time_zone": name}, "time zone")
             for name in ("Mars/X", "", "Europe", "a\0", "x" * 999)

@@ -1,7 +1,6 @@
 """The time that a cost report covers, as a user asks for it and as the totals can give it."""
 
 import math
-import re
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from typing import NamedTuple
@@ -10,12 +9,13 @@ from zoneinfo import ZoneInfo
 from sqlalchemy import Connection
 
 from backstay.config.costs import parse_zone
-from backstay.config.values import parse_duration
+from backstay.config.slo import Objective
 from backstay.ledger import marks
-from backstay.ledger.tables import MINUTE_S, QUARTER_S
+from backstay.ledger.questions import Question
+from backstay.ledger.tables import DAY_S, MINUTE_S, QUARTER_S
 from backstay.records.problem import Problem
 
-DEFAULT_LAST = "30d"
+_DEFAULT = Objective(name="cost", target=0.999, window=30 * DAY_S)  # only its window is used
 
 
 class Asked(NamedTuple):
@@ -24,7 +24,7 @@ class Asked(NamedTuple):
     start: str | None = None
     until: str | None = None
     month: str | None = None
-    last: str | None = None
+    window: str | None = None
     time_zone: str | None = None
 
 
@@ -54,8 +54,6 @@ def resolve(connection: Connection, asked: Asked, default_zone: str, now: float)
     from_s, until_s = _edges(asked, zone, now)
     if from_s > now:
         raise Problem("the window begins in the future; give an earlier one")
-    if from_s >= until_s:
-        raise Problem("the window ends before it begins; `until` is not part of it, so move that")
     until_s = min(until_s, math.floor(now) + 1)
     step_s = _step_s(connection, until_s)
     return Window(floor(connection, from_s), math.ceil(until_s / step_s) * step_s, zone)
@@ -71,30 +69,9 @@ def _step_s(connection: Connection, at_s: float) -> int:
 
 
 def _edges(asked: Asked, zone: ZoneInfo, now: float) -> tuple[float, float]:
-    if asked.month is not None:
-        if (asked.start, asked.until, asked.last) != (None, None, None):
-            raise Problem("`month` is a whole window; leave out `from`, `until` and `last`")
-        if not (match := re.fullmatch(r"(19[7-9][0-9]|2[0-9]{3})-(0?[1-9]|1[0-2])", asked.month)):
-            raise Problem("`month` is not a month; write one such as 2026-01")
-        first = date(int(match[1]), int(match[2]), 1)
-        return midnight_s(first, zone), midnight_s((first + timedelta(31)).replace(day=1), zone)
-    until_s = now if asked.until is None else _moment("until", asked.until, zone)
-    if asked.start is not None:
-        if asked.last is not None:
-            raise Problem("`from` and `last` both say where the window begins; leave one out")
-        return _moment("from", asked.start, zone), until_s
-    try:
-        last_s = parse_duration(DEFAULT_LAST if asked.last is None else asked.last)
-    except ValueError as error:
-        raise Problem(f"`last` cannot be used; {error}") from None
-    return max(0, until_s - last_s), until_s
-
-
-def _moment(name: str, text: str, zone: ZoneInfo) -> float:
-    try:
-        moment = datetime.fromisoformat(text.strip())
-    except ValueError:
-        moment = datetime.min
-    if not 1970 <= moment.year < 3000:
-        raise Problem(f"`{name}` is not a time; write one such as 2026-01-31 or 2026-01-31T18:00")
-    return moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
+    """Read as `slo report` reads it, so that a bill and its SLA statement cover the same time."""
+    question = Question(
+        window=asked.window, month=asked.month, since=asked.start, until=asked.until
+    )
+    found = question.window_of(_DEFAULT.model_copy(update={"time_zone": zone.key}), now)
+    return found.from_s, found.until_s
