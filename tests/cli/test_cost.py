@@ -72,6 +72,7 @@ def test_each_table_can_be_shown_alone_or_exported(run, by):
         ("--json", "--csv"),
         ("--top", -1),
         ("--tenant", "\udcff"),
+        ("--by", "replica", "--tenant", "a"),
         ("--csv", "--by", "serving", "--tenant", "a"),
     ],
 )

@@ -81,7 +81,7 @@ def cost(
     from backstay.cli.cost_text import lines
     from backstay.config.faults import printable
     from backstay.config.load import load_config
-    from backstay.ledger.cost.export import export
+    from backstay.ledger.cost.export import check, export
     from backstay.ledger.cost.report import Question, report
     from backstay.ledger.cost.window import Asked
     from backstay.ledger.store import ledger_in
@@ -101,6 +101,7 @@ def cost(
                 if (folder / "secret").exists():  # without it, only a pseudonym can match
                     secret = StateFolder(folder).secret()
             found = report(connection, question, time.time(), given, secret)
+        check(found, by)
     if as_json:
         typer.echo(msgspec.json.encode(found))
     elif as_csv:

@@ -10,17 +10,23 @@ from backstay.tables.writing import Cell, csv_text
 
 By = Literal["detail", "tenant", "model", "day", "session", "serving", "replica"]
 
+_OF_GPUS = ("serving", "replica")
 _KINDS = ("input", "cached", "output")
 _Table = tuple[list[str], list[list[Cell]]]
 
 
-def export(report: CostReport, by: By) -> str:
-    if by not in ("serving", "replica"):
-        header, rows = _charges(report, by)
-    elif report.serving is None:
+def check(report: CostReport, by: By | None) -> None:
+    """Raises Problem if the report has no such table."""
+    if report.serving is None and by in _OF_GPUS:
         raise Problem("GPU cost is the whole fleet's; leave out the tenant and the session")
-    else:
+
+
+def export(report: CostReport, by: By) -> str:
+    check(report, by)
+    if report.serving and by in _OF_GPUS:
         header, rows = (_models if by == "serving" else _replicas)(report.serving)
+    else:
+        header, rows = _charges(report, by)
     return csv_text(
         [*header, "currency", "incomplete"],
         ([*row, report.currency, report.incomplete] for row in rows),
