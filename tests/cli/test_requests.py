@@ -7,8 +7,10 @@ from typer.testing import CliRunner
 from backstay.cli.main import app
 from backstay.ledger import marks
 from backstay.records.problem import Problem
+from backstay.records.pseudonym import pseudonym
 from backstay.records.request import AttemptRecord
 from backstay.records.verdict import Verdict
+from backstay.storage.state import StateFolder
 from tests.support.ledger import ended, filled
 
 NOW = time.time()
@@ -106,3 +108,19 @@ def test_a_name_is_neither_markup_nor_a_control(backstay):
 def test_bad_input_is_told_its_mend(backstay, words, message):
     with pytest.raises(Problem, match=message):
         backstay(*words)
+
+
+@pytest.mark.parametrize("claim", ["user", "session"])
+def test_top_finds_a_user_or_a_session_by_name_or_by_pseudonym(tmp_path, claim):
+    secret = StateFolder(tmp_path).secret()
+    stored = {tenant: pseudonym(secret, tenant, "ada") for tenant in "ab"}
+    records = [ended(NOW - 9, id=t, tenant=t, **{claim: own}) for t, own in stored.items()]
+    filled(tmp_path, [*records, ended(NOW - 9, id="other", tenant="a")]).close()
+
+    def ids(*flags):
+        words = ["top", "--json", "--state", str(tmp_path), f"--{claim}", *flags]
+        found = json.loads(CliRunner().invoke(app, words).stdout)["requests"]
+        return sorted(story["request_id"] for story in found)
+
+    assert ids("ada") == ["a", "b"]
+    assert ids("ada", "--tenant", "b") == ids(stored["b"]) == ["b"]

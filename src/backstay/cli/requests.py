@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from backstay.cli.feedback_shared import folder_of
 from backstay.cli.operating import AsJson, failures_reported
 
 if TYPE_CHECKING:
@@ -31,8 +32,8 @@ _Config = Annotated[
     typer.Option(metavar="FILE", readable=False, help="A config that names the state folder."),
 ]
 _Name = Annotated[str | None, typer.Option(metavar="NAME", help="Only this one's requests.")]
-_Pseudonym = Annotated[
-    str | None, typer.Option(metavar="PSEUDONYM", help="As `backstay request` shows it.")
+_Claim = Annotated[
+    str | None, typer.Option(metavar="NAME", help="As callers send it, or its pseudonym.")
 ]
 _VERDICTS = {
     "ok": "finished normally",
@@ -65,7 +66,7 @@ def request(
     from backstay.ledger.story import find
     from backstay.records.problem import Problem
 
-    with _reading(state, config, as_json) as connection:
+    with _reading(state, config, as_json) as (connection, _):
         found = find(connection, request_id)
         if isinstance(found, str):
             raise Problem(found)
@@ -90,34 +91,45 @@ def top(
         str | None,
         typer.Option(metavar="NAME", help="good, bad, cancelled, unauthenticated or malformed."),
     ] = None,
-    user: _Pseudonym = None,
-    session: _Pseudonym = None,
+    user: _Claim = None,
+    session: _Claim = None,
     state: _State = None,
     config: _Config = None,
     as_json: AsJson = False,
 ) -> None:
     """List the heaviest requests, by tokens or by time."""
     from backstay.ledger.heaviest import heaviest
+    from backstay.storage.state import StateFolder
 
     filters = {"tenant": tenant, "model": model, "lane": lane, "outcome": outcome}
     filters |= {"user": user, "session": session}
-    with _reading(state, config, as_json) as connection:
+    with _reading(state, config, as_json) as (connection, folder):
         now = time.time()
+        # Without the secret, only a pseudonym can match.
+        secret = StateFolder(folder).secret() if (folder / "secret").exists() else b""
         found = heaviest(
-            connection, by=by, window=window, until=until, limit=limit, filters=filters, now=now
+            connection,
+            by=by,
+            window=window,
+            until=until,
+            limit=limit,
+            filters=filters,
+            now=now,
+            secret=secret,
         )
     _print(found, _top_lines(found), as_json)
 
 
 @contextlib.contextmanager
-def _reading(state: Path | None, config: Path | None, as_json: bool) -> "Iterator[Connection]":
-    from backstay.config.load import load_config
+def _reading(
+    state: Path | None, config: Path | None, as_json: bool
+) -> "Iterator[tuple[Connection, Path]]":
     from backstay.ledger.store import ledger_in
 
     with failures_reported(as_json), Console(stderr=True).status("Reading the ledger"):
-        folder = load_config(config, state=state).state if config else state
-        with ledger_in(folder or Path("backstay-state")) as database, database.reading() as read:
-            yield read
+        folder = folder_of(state, config)
+        with ledger_in(folder) as database, database.reading() as connection:
+            yield connection, folder
 
 
 def _print(found: object, lines: Iterator[str], as_json: bool) -> None:

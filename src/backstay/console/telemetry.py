@@ -141,7 +141,14 @@ def _routes(control: Control) -> APIRouter:
         now = time.time()
         found = await control.read(
             lambda connection: heaviest(
-                connection, by=by, window=window, until=until, limit=limit, filters=filters, now=now
+                connection,
+                by=by,
+                window=window,
+                until=until,
+                limit=limit,
+                filters=filters,
+                now=now,
+                secret=control.secret,
             )
         )
         return json_reply(found)

@@ -11,6 +11,7 @@ from backstay.ledger import marks, requests
 from backstay.ledger.story import Story, story
 from backstay.ledger.tables import requests as table
 from backstay.records.problem import Problem
+from backstay.records.pseudonym import pseudonym
 from backstay.records.request import Outcome
 from backstay.tables.numbers import Numbers
 from backstay.tables.times import Times
@@ -45,8 +46,12 @@ def heaviest(
     limit: int,
     filters: Mapping[str, str | None],
     now: float,
+    secret: bytes = b"",
 ) -> Heaviest:
-    """`filters` are by column. Raises Problem."""
+    """`filters` are by column. With `secret`, a user or session may go by its name.
+
+    Raises Problem.
+    """
     if by not in _WEIGHTS:
         raise Problem(f"by: write one of {', '.join(_WEIGHTS)}")
     if not 0 < limit <= MOST_REQUESTS:
@@ -59,7 +64,11 @@ def heaviest(
         if wanted is not None:
             if not wanted.isprintable():
                 raise Problem(f"{column}: write printable characters only")
-            query = query.where(table.c[column] == wanted)
+            names = {wanted}
+            if column in ("user", "session"):  # each tenant has its own pseudonym for a name
+                tenants = query.with_only_columns(table.c.tenant).order_by(None).distinct()
+                names |= {pseudonym(secret, own, wanted) for own in connection.scalars(tenants)}
+            query = query.where(table.c[column].in_(names))
     query = query.order_by(_WEIGHTS[by].desc(), table.c.id.desc()).limit(limit)
     kept_s = marks.read(connection, marks.REQUESTS_FROM)
     stories = list(map(story, requests.read(connection, query)))
