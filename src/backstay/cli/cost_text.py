@@ -7,8 +7,7 @@ from datetime import datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
-from rich.cells import cell_len
-
+from backstay.cli.columns import columns
 from backstay.config.faults import printable
 from backstay.records.cost import Charge, CostReport, PerMillion, Serving
 
@@ -116,15 +115,9 @@ def _money(amount: Decimal | None) -> str:
 
 def _table(header: list[str], rows: Sequence[list[str]], names: int = 1) -> Iterator[str]:
     """The first `names` columns are text, and the rest are numbers."""
-    if not rows:
-        return
-    cells = [list(map(printable, row)) for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    yield ""
-    for row in cells:
-        spaces = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = (c + spaces[i] if i < names else spaces[i] + c for i, c in enumerate(row))
-        yield "  ".join(padded).rstrip()
+    if rows:
+        yield ""
+        yield from columns([header, *rows], range(names, len(header)))
 
 
 def _paragraph(text: str) -> Iterator[str]:

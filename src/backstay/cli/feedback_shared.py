@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.cells import cell_len, set_cell_size
 
+from backstay.cli.columns import columns
 from backstay.cli.operating import failures_reported
 
 if TYPE_CHECKING:
@@ -64,11 +64,6 @@ def say(line: str) -> None:
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Laid out by hand, because a Rich table would fold the ids that the operator must copy."""
-    from backstay.config.faults import printable
-
     if rows:
-        lines = [[printable(cell) or "-" for cell in row] for row in (titles, *rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-        text = ("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
-        typer.echo("\n" + "\n".join(text) + "\n")
+        lines = columns([[cell or "-" for cell in row] for row in (titles, *rows)])
+        typer.echo("\n" + "\n".join(lines) + "\n")

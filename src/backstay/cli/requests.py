@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from backstay.cli.columns import columns
 from backstay.cli.feedback_shared import folder_of
 from backstay.cli.operating import AsJson, failures_reported
 
@@ -164,7 +165,7 @@ def _story_lines(s: "Story") -> Iterator[str]:
         "Over limits": f"{', '.join(s.observed)} (observed only)" if s.observed else "",
         "Trace": s.trace_id,
     }
-    yield from _columns([[name, value] for name, value in facts.items() if value], ())
+    yield from columns([[name, value] for name, value in facts.items() if value])
     yield ""
     if not s.attempts:
         yield "It was sent to no replica."
@@ -182,7 +183,7 @@ def _story_lines(s: "Story") -> Iterator[str]:
                 f"{a.verdict}: {_VERDICTS[a.verdict]}",
             ]
         )
-    yield from _columns(rows, range(2, 6))
+    yield from columns(rows, range(2, 6))
 
 
 def _times(s: "Story") -> str:
@@ -220,19 +221,8 @@ def _top_lines(found: "Heaviest") -> Iterator[str]:
             ]
             for s in found.requests
         ]
-        yield from _columns(rows, range(3, 8))
+        yield from columns(rows, range(3, 8))
     else:
         yield f"No such request ended {window}. A longer --window looks further back."
     if found.kept_from_s is not None:
         yield f"Requests that ended before {iso(found.kept_from_s)} are no longer kept."
-
-
-def _columns(rows: list[list[str]], right: range | tuple[()]) -> Iterator[str]:
-    """Laid out by hand, so that no terminal's width cuts an id that is there to be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        yield "  ".join(cells).rstrip()
