@@ -138,3 +138,7 @@ async def test_the_gate_uses_the_key_and_tls_of_the_configs_replica(lab, tmp_pat
         assert ran.exit_code == 0, ran.stdout
     bare = await asyncio.to_thread(run, "run", "--cases", file, "--replica", sim.url)
     assert bare.exit_code == 1 and "not trusted" in bare.stdout
+
+
+def test_forgetting_says_so_when_nothing_matched(ids):
+    assert "check both names" in run("forget", "ada", "--tenant", "acmee").stderr

@@ -117,6 +117,9 @@ def forget(
                     "this again when it has finished"
                 )
     done("Reports erased", count, as_json)
+    if not count:  # a misspelt name must not pass for an erasure
+        mend = "check both names, in which letter case matters"
+        typer.echo(f"No report matched that user in the tenant {tenant[:64]!a}; {mend}.", err=True)
 
 
 def _show_summary(summary: "Summary") -> None:
