@@ -27,8 +27,10 @@ def cost(
         str | None,
         typer.Option(metavar="TIME", help="The end, which is left out.", show_default="now"),
     ] = None,
-    month: Annotated[str | None, typer.Option(metavar="YYYY-MM", help="A calendar month.")] = None,
-    last: Annotated[
+    month: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM", help="A calendar month, or `this` or `last`.")
+    ] = None,
+    window: Annotated[
         str | None,
         typer.Option(metavar="DURATION", help="The window's length.", show_default="30d"),
     ] = None,
@@ -79,14 +81,14 @@ def cost(
     from backstay.cli.cost_text import lines
     from backstay.config.faults import printable
     from backstay.config.load import load_config
-    from backstay.ledger.cost.export import export
+    from backstay.ledger.cost.export import check, export
     from backstay.ledger.cost.report import Question, report
     from backstay.ledger.cost.window import Asked
     from backstay.ledger.store import ledger_in
     from backstay.records.problem import Problem
     from backstay.storage.state import StateFolder
 
-    question = Question(Asked(start, until, month, last, time_zone), tenant, session, top)
+    question = Question(Asked(start, until, month, window, time_zone), tenant, session, top)
     with failures_reported(as_json), Console(stderr=True).status("Reading the ledger"):
         if as_json and as_csv:
             raise Problem("--json and --csv are two formats; leave one out")
@@ -99,6 +101,7 @@ def cost(
                 if (folder / "secret").exists():  # without it, only a pseudonym can match
                     secret = StateFolder(folder).secret()
             found = report(connection, question, time.time(), given, secret)
+        check(found, by)
     if as_json:
         typer.echo(msgspec.json.encode(found))
     elif as_csv:

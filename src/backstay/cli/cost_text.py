@@ -7,8 +7,7 @@ from datetime import datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
-from rich.cells import cell_len
-
+from backstay.cli.columns import columns
 from backstay.config.faults import printable
 from backstay.records.cost import Charge, CostReport, PerMillion, Serving
 
@@ -77,9 +76,10 @@ def _charges(report: CostReport, by: str | None) -> Iterator[str]:
             header = [*map(str.title, keys), "Requests", "Input", "Cached", "Output", "Charge"]
             yield from _table(header, rows, names=len(keys))
     if by != "session" and charges.total.requests:
+        free = charges.uncharged_requests
         yield from _paragraph(
-            f"Charged: {_cells(charges.total)[-1]} for {charges.total.requests:,} request(s); "
-            f"{charges.uncharged_requests:,} more were free. {charges.method}"
+            f"Charged: {_cells(charges.total)[-1]} for {charges.total.requests:,} request(s)"
+            f"{'' if free is None else f'; {free:,} more were free'}. {charges.method}"
         )
     if by in (None, "model") and charges.total.requests and charges.total.charge is not None:
         rows = [
@@ -115,15 +115,9 @@ def _money(amount: Decimal | None) -> str:
 
 def _table(header: list[str], rows: Sequence[list[str]], names: int = 1) -> Iterator[str]:
     """The first `names` columns are text, and the rest are numbers."""
-    if not rows:
-        return
-    cells = [list(map(printable, row)) for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    yield ""
-    for row in cells:
-        spaces = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = (c + spaces[i] if i < names else spaces[i] + c for i, c in enumerate(row))
-        yield "  ".join(padded).rstrip()
+    if rows:
+        yield ""
+        yield from columns([header, *rows], range(names, len(header)))
 
 
 def _paragraph(text: str) -> Iterator[str]:

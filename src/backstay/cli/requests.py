@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from backstay.cli.columns import columns
+from backstay.cli.feedback_shared import folder_of
 from backstay.cli.operating import AsJson, failures_reported
 
 if TYPE_CHECKING:
@@ -31,8 +33,8 @@ _Config = Annotated[
     typer.Option(metavar="FILE", readable=False, help="A config that names the state folder."),
 ]
 _Name = Annotated[str | None, typer.Option(metavar="NAME", help="Only this one's requests.")]
-_Pseudonym = Annotated[
-    str | None, typer.Option(metavar="PSEUDONYM", help="As `backstay request` shows it.")
+_Claim = Annotated[
+    str | None, typer.Option(metavar="NAME", help="As callers send it, or its pseudonym.")
 ]
 _VERDICTS = {
     "ok": "finished normally",
@@ -65,7 +67,7 @@ def request(
     from backstay.ledger.story import find
     from backstay.records.problem import Problem
 
-    with _reading(state, config, as_json) as connection:
+    with _reading(state, config, as_json) as (connection, _):
         found = find(connection, request_id)
         if isinstance(found, str):
             raise Problem(found)
@@ -90,34 +92,45 @@ def top(
         str | None,
         typer.Option(metavar="NAME", help="good, bad, cancelled, unauthenticated or malformed."),
     ] = None,
-    user: _Pseudonym = None,
-    session: _Pseudonym = None,
+    user: _Claim = None,
+    session: _Claim = None,
     state: _State = None,
     config: _Config = None,
     as_json: AsJson = False,
 ) -> None:
     """List the heaviest requests, by tokens or by time."""
     from backstay.ledger.heaviest import heaviest
+    from backstay.storage.state import StateFolder
 
     filters = {"tenant": tenant, "model": model, "lane": lane, "outcome": outcome}
     filters |= {"user": user, "session": session}
-    with _reading(state, config, as_json) as connection:
+    with _reading(state, config, as_json) as (connection, folder):
         now = time.time()
+        # Without the secret, only a pseudonym can match.
+        secret = StateFolder(folder).secret() if (folder / "secret").exists() else b""
         found = heaviest(
-            connection, by=by, window=window, until=until, limit=limit, filters=filters, now=now
+            connection,
+            by=by,
+            window=window,
+            until=until,
+            limit=limit,
+            filters=filters,
+            now=now,
+            secret=secret,
         )
     _print(found, _top_lines(found), as_json)
 
 
 @contextlib.contextmanager
-def _reading(state: Path | None, config: Path | None, as_json: bool) -> "Iterator[Connection]":
-    from backstay.config.load import load_config
+def _reading(
+    state: Path | None, config: Path | None, as_json: bool
+) -> "Iterator[tuple[Connection, Path]]":
     from backstay.ledger.store import ledger_in
 
     with failures_reported(as_json), Console(stderr=True).status("Reading the ledger"):
-        folder = load_config(config, state=state).state if config else state
-        with ledger_in(folder or Path("backstay-state")) as database, database.reading() as read:
-            yield read
+        folder = folder_of(state, config)
+        with ledger_in(folder) as database, database.reading() as connection:
+            yield connection, folder
 
 
 def _print(found: object, lines: Iterator[str], as_json: bool) -> None:
@@ -152,7 +165,7 @@ def _story_lines(s: "Story") -> Iterator[str]:
         "Over limits": f"{', '.join(s.observed)} (observed only)" if s.observed else "",
         "Trace": s.trace_id,
     }
-    yield from _columns([[name, value] for name, value in facts.items() if value], ())
+    yield from columns([[name, value] for name, value in facts.items() if value])
     yield ""
     if not s.attempts:
         yield "It was sent to no replica."
@@ -170,7 +183,7 @@ def _story_lines(s: "Story") -> Iterator[str]:
                 f"{a.verdict}: {_VERDICTS[a.verdict]}",
             ]
         )
-    yield from _columns(rows, range(2, 6))
+    yield from columns(rows, range(2, 6))
 
 
 def _times(s: "Story") -> str:
@@ -208,19 +221,8 @@ def _top_lines(found: "Heaviest") -> Iterator[str]:
             ]
             for s in found.requests
         ]
-        yield from _columns(rows, range(3, 8))
+        yield from columns(rows, range(3, 8))
     else:
         yield f"No such request ended {window}. A longer --window looks further back."
     if found.kept_from_s is not None:
         yield f"Requests that ended before {iso(found.kept_from_s)} are no longer kept."
-
-
-def _columns(rows: list[list[str]], right: range | tuple[()]) -> Iterator[str]:
-    """Laid out by hand, so that no terminal's width cuts an id that is there to be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        yield "  ".join(cells).rstrip()
