@@ -17,7 +17,7 @@ import pytest
 from backstay.gateway.worker import Worker
 
 UNIX_OFFSET_S = 1_800_000_000
-_CLOCKS = ("monotonic", "perf_counter", "time")
+_CLOCKS = ("monotonic", "perf_counter", "time", "time_ns")
 _SOUGHT = {id(thing) for thing in (time, random, secrets, random.Random)}
 _SOUGHT |= {id(getattr(time, clock)) for clock in _CLOCKS}
 _PACKAGES = ("gateway", "policy", "sim", "engines", "wire", "records")
@@ -94,7 +94,10 @@ def seeded(seed):
 
 @contextlib.contextmanager
 def patched(now):
-    clocks = dict(zip(_CLOCKS, (now, now, lambda: now() + UNIX_OFFSET_S), strict=True))
+    def unix():
+        return now() + UNIX_OFFSET_S
+
+    clocks = dict(zip(_CLOCKS, (now, now, unix, lambda: int(unix() * 1e9)), strict=True))
     fakes = {getattr(time, name): clock for name, clock in clocks.items()} | {
         time: _Module(time, **clocks),
         random: _Module(random, Random=_generator),

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from backstay.cli.operating import AsJson, failures_reported
+from backstay.cli.operating import AsJson, Folder, failures_reported
 
 EXAMPLE = "Example: backstay cost --month 2026-01 --by tenant --csv > charges.csv"
 
@@ -44,7 +44,9 @@ def cost(
     session: Annotated[
         str | None, typer.Option(metavar="NAME", help="Look a session up by name or pseudonym.")
     ] = None,
-    top: Annotated[int, typer.Option(metavar="N", help="How many sessions to list.")] = 10,
+    top: Annotated[
+        int, typer.Option("--limit", "--top", metavar="N", help="How many sessions to list.")
+    ] = 10,
     by: Annotated[
         By | None,
         typer.Option(
@@ -57,12 +59,7 @@ def cost(
         bool, typer.Option("--csv", help="Print one table as CSV, by default detail.")
     ] = False,
     as_json: AsJson = False,
-    state: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", readable=False, help="The state folder.", show_default="backstay-state"
-        ),
-    ] = None,
+    state: Folder = None,
     config: Annotated[
         Path | None,
         typer.Option(

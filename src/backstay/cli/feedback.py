@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from backstay.cli import feedback_cases
-from backstay.cli.feedback_shared import ConfigFile, State, done, folder_of, opened, say, table
-from backstay.cli.operating import AsJson, failures_reported
+from backstay.cli.feedback_shared import ConfigFile, done, folder_of, opened, say, table
+from backstay.cli.operating import AsJson, Folder, failures_reported
 
 if TYPE_CHECKING:
     from backstay.ledger.feedback_summary import Summary
@@ -36,7 +36,7 @@ def overview(
     version: Version = None,
     every: Annotated[bool, typer.Option("--all", help="List settled reports too.")] = False,
     limit: Annotated[int, typer.Option(min=0, metavar="N", help="List the newest N.")] = 100,
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -71,7 +71,7 @@ def overview(
 
 def reject(
     request_ids: Annotated[list[str], typer.Argument(metavar="REQUEST_ID...")],
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -88,7 +88,7 @@ def forget(
     tenant: Annotated[
         str, typer.Option(metavar="NAME", help="The user's tenant: `default`, if there are none.")
     ],
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from backstay.cli.feedback_shared import ConfigFile, State, done, opened, say, table
-from backstay.cli.operating import AsJson, failures_reported
+from backstay.cli.feedback_shared import ConfigFile, done, opened, say, table
+from backstay.cli.operating import AsJson, Folder, failures_reported
 
 if TYPE_CHECKING:
     from backstay.config.schema import Replica
@@ -49,7 +49,7 @@ def write(
     ] = None,
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 512,
     name: Annotated[str, typer.Option(help="By default, made from the case.")] = "",
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -82,7 +82,7 @@ def write(
     typer.echo(msgspec.json.encode(case) if as_json else f"Wrote the case {case.name}.")
 
 
-def list_cases(state: State = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+def list_cases(state: Folder = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """List the regression cases."""
     import msgspec
 
@@ -98,7 +98,7 @@ def list_cases(state: State = None, config: ConfigFile = None, as_json: AsJson =
 
 def remove(
     names: Annotated[list[str], typer.Argument(metavar="CASE...")],
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -114,7 +114,7 @@ def remove(
     done("Cases removed", count, as_json)
 
 
-def export(state: State = None, config: ConfigFile = None) -> None:
+def export(state: Folder = None, config: ConfigFile = None) -> None:
     """Print every case, as a file for `import` and `run --cases`."""
     from backstay.ledger import case_format
 
@@ -124,7 +124,7 @@ def export(state: State = None, config: ConfigFile = None) -> None:
 def import_cases(
     file: Annotated[Path, typer.Argument(readable=False, help="An export, or - for stdin.")],
     replace: Annotated[bool, typer.Option("--replace", help="Replace cases by name.")] = False,
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -161,7 +161,7 @@ def run(
         typer.Option(envvar="BACKSTAY_REPLICA_KEY", help="For a URL that no config has."),
     ] = None,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="For one answer.")] = "2m",
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:

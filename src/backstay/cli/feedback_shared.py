@@ -15,15 +15,6 @@ from backstay.cli.operating import failures_reported
 if TYPE_CHECKING:
     from backstay.backends.database import Database
 
-State = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR",
-        readable=False,
-        help="The state folder.",
-        show_default="the config's, else backstay-state",
-    ),
-]
 ConfigFile = Annotated[
     Path | None, typer.Option(metavar="FILE", readable=False, help="The config file.")
 ]

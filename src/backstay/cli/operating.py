@@ -25,6 +25,15 @@ State = Annotated[
         show_default="backstay-state",
     ),
 ]
+Folder = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        readable=False,
+        help="The state folder.",
+        show_default="the config's, else backstay-state",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 

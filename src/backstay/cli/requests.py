@@ -11,7 +11,7 @@ from rich.console import Console
 
 from backstay.cli.columns import columns
 from backstay.cli.feedback_shared import folder_of
-from backstay.cli.operating import AsJson, failures_reported
+from backstay.cli.operating import AsJson, Folder, failures_reported
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -22,12 +22,6 @@ if TYPE_CHECKING:
 EXAMPLE = "Example: backstay request req_18f4c2a09b3e71d05c1a9e42"
 TOP_EXAMPLE = "Example: backstay top --by time --window 1h --tenant acme"
 
-_State = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", readable=False, help="The state folder.", show_default="backstay-state"
-    ),
-]
 _Config = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="A config that names the state folder."),
@@ -59,7 +53,7 @@ def register(app: typer.Typer) -> None:
 
 def request(
     request_id: Annotated[str, typer.Argument(metavar="ID", help="The reply's x-request-id.")],
-    state: _State = None,
+    state: Folder = None,
     config: _Config = None,
     as_json: AsJson = False,
 ) -> None:
@@ -94,7 +88,7 @@ def top(
     ] = None,
     user: _Claim = None,
     session: _Claim = None,
-    state: _State = None,
+    state: Folder = None,
     config: _Config = None,
     as_json: AsJson = False,
 ) -> None:

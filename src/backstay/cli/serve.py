@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from backstay.cli.operating import Folder
+
 EXAMPLE = "Example: backstay serve --replica http://127.0.0.1:8000 --replica http://127.0.0.1:8001"
 
 
@@ -28,12 +30,7 @@ def serve(
         str | None,
         typer.Option(metavar="H:P", help="The admin address.", show_default="127.0.0.1:8081"),
     ] = None,
-    state: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", readable=False, help="The state folder.", show_default="backstay-state"
-        ),
-    ] = None,
+    state: Folder = None,
 ) -> None:
     """Run the gateway and its control process. Ctrl-C lets open requests finish, then stops."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a config to reload

@@ -84,6 +84,8 @@ async def run_cases(
                 served = await _served(pool, replica)
                 asked = [(case, served_as or case.model or model or served[0]) for case in cases]
                 if not (asked := [(case, name) for case, name in asked if name in served]):
+                    if served_as and (version is None or replica.version != version):
+                        raise NotReady(f"it serves {served[0]!a}, and not {served_as!a}")
                     if version is None or replica.version != version:
                         raise NotReady(
                             f"it serves {served[0]!a}, and no case asks for that; {_MEND}"
