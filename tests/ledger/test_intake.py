@@ -2,6 +2,7 @@ import asyncio
 import math
 import shutil
 import sqlite3
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,7 +14,7 @@ from backstay.ledger import coverage, intake, tables, totals
 from backstay.ledger.store import ledger_in
 from backstay.records.problem import Problem
 from backstay.records.request import Batch
-from backstay.storage import segments
+from backstay.storage import journal_writer, segments
 from backstay.storage.journal_writer import JournalWriter, SegmentFiles
 from tests.storage.samples import record
 from tests.support.ledger import ended, filled
@@ -93,6 +94,18 @@ async def test_records_that_a_full_disk_refuses_are_counted_as_lost(tmp_path):
     assert await asyncio.to_thread(writer.close, 30)
     count, gaps = seen(tmp_path, now=-START_S)
     assert (count, [(gap[0], gap[3]) for gap in gaps]) == (2, [("lost", 2)])
+
+
+async def test_time_in_which_the_gateway_was_frozen_stays_a_gap(tmp_path, monkeypatch):
+    clock = SimpleNamespace(time=lambda: START_S + at_s)
+    monkeypatch.setattr(journal_writer, "time", clock)
+    at_s = 0
+    writer = JournalWriter(SegmentFiles(tmp_path / "journal"))
+    for at_s in (1, 4, 64, 65):
+        writer.append(ended(START_S + at_s))
+        writer.flush()
+    assert await asyncio.to_thread(writer.close, 30)
+    assert seen(tmp_path, now=65) == (4, [("down", 4, 64, None)])
 
 
 def test_a_failed_intake_takes_nothing_and_the_next_takes_all(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def claim(connection: Connection, batches: list[Batch]) -> list[Batch]:
                 continue
             fresh.append(batch)
             span = next((span for span in known if span.next_batch == batch.number), None)
-            if span is None:
+            if span is None or span.until_s < batch.from_s:  # the gateway was frozen in between
                 span = _Span(run, batch.number, 0, batch.first_record, 0, batch.from_s, 0)
                 known.append(span)
             span.next_batch, span.until_s = batch.number + 1, batch.until_s
@@ -87,6 +87,8 @@ def gaps(
             if span.first_batch > last.next_batch:
                 lost = span.first_record - last.next_record
                 found.append(Gap(last.until_s, span.from_s, "lost", lost))
+            elif last.until_s < span.from_s:
+                found.append(Gap(last.until_s, span.from_s, "down"))
         else:
             since_s = last.until_s if last else span.from_s
             if span.first_batch:  # the run's own beginning is missing

@@ -17,6 +17,7 @@ from backstay.storage import segments
 
 BATCH_S = 0.2
 HEARTBEAT_S = 1.0
+FROZEN_S = 5.0  # a longer silence is time in which the gateway served nobody
 FRAME_RECORDS = 2048
 BACKLOG_BYTES = 16 * 2**20
 SEGMENT_BYTES = 8 * 2**20
@@ -147,6 +148,8 @@ class JournalWriter:
 
     def _enqueue(self, records: list[RequestRecord]) -> None:
         until_s = max(time.time(), self._from_s)
+        if until_s - self._from_s > FROZEN_S:
+            self._from_s = until_s
         batch = Batch(self._run, self._number, self._appended, self._from_s, until_s, records)
         try:
             payload = msgspec.msgpack.encode(batch)
