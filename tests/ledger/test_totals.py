@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from backstay.backends.database import used_bytes
 from backstay.config.schema import Retention
-from backstay.ledger import coverage, requests, retention, tables, totals
+from backstay.ledger import coverage, periods, requests, retention, tables, totals
 from backstay.ledger.totals import Scope
 from tests.support.ledger import ended, filled
 
@@ -96,3 +96,12 @@ def test_past_its_size_the_oldest_requests_go_and_the_counts_stay(tmp_path, monk
     while not retention.prune(database, config, START_S + DAY_S):
         pass
     assert 1000 < rows(database) < 4000 and counted(database, START_S, math.inf) == 5000
+
+
+def test_an_end_in_a_minute_that_has_partly_expired_moves_back_and_says_so(tmp_path):
+    database = filled(tmp_path, [ended(START_S + n + 0.5) for n in range(180)])
+    config = Retention()
+    retention.prune(database, config, START_S + 89 + config.keep_requests)
+    with database.reading() as connection:
+        until_s = periods.align(connection, START_S + 105)
+    assert counted(database, START_S, START_S + 105) == until_s - START_S

@@ -14,7 +14,8 @@ Piece = tuple[int, float, float]  # a period's length, and from when until when
 
 def align(connection: Connection, at_s: float) -> float:
     """The latest time, up to `at_s`, at which the ledger can still begin or end a window."""
-    if at_s >= marks.read(connection, marks.REQUESTS_FROM):
+    # An end needs the requests of its whole minute.
+    if at_s == math.inf or at_s - at_s % MINUTE_S >= marks.read(connection, marks.REQUESTS_FROM):
         return at_s
     period_s = MINUTE_S if at_s >= marks.read(connection, marks.MINUTES_FROM) else QUARTER_S
     return at_s // period_s * period_s
