@@ -108,6 +108,20 @@ async def test_time_in_which_the_gateway_was_frozen_stays_a_gap(tmp_path, monkey
     assert seen(tmp_path, now=65) == (4, [("down", 4, 64, None)])
 
 
+async def test_a_gap_begins_when_the_port_closes_and_not_when_the_last_answer_ends(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(journal_writer, "time", SimpleNamespace(time=lambda: START_S + at_s))
+    at_s = 0
+    writer = JournalWriter(SegmentFiles(tmp_path / "journal"))
+    at_s = 1
+    writer.note_port_closed()
+    at_s = 4
+    writer.append(ended(START_S + at_s))
+    assert await asyncio.to_thread(writer.close, 30)
+    assert seen(tmp_path, now=9) == (1, [("down", 1, 9, None)])
+
+
 def test_a_failed_intake_takes_nothing_and_the_next_takes_all(tmp_path, monkeypatch):
     def fail(*_):
         raise sqlite3.OperationalError("database or disk is full")

@@ -74,6 +74,7 @@ async def run(lifeline: Lifeline) -> None:
         beating = tasks.create_task(journal.beat())
         reloading = tasks.create_task(reload_when_told())
         await lifeline.told_to_stop()
+        journal.note_port_closed()
         reloading.cancel()
         hurrying = tasks.create_task(hurry_when_told())
         await gateway.stop(config.shutdown_grace)

@@ -108,7 +108,7 @@ class JournalWriter:
         self._batch: list[RequestRecord] = []
         self._frames: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
         self._run, self._number, self._appended = secrets.token_hex(8), 0, 0
-        self._from_s = time.time()
+        self._from_s, self._is_serving = time.time(), True
         self.fault = ""  # why the last write failed, until one succeeds
         # Each counter has one writer, so none needs a lock. These are the loop's:
         self._queued_bytes = self._dropped = 0
@@ -133,6 +133,11 @@ class JournalWriter:
                 self._enqueue([])
             await asyncio.sleep(HEARTBEAT_S)
 
+    def note_port_closed(self) -> None:
+        """Callers are refused from now on, so later batches vouch for no more time."""
+        self._enqueue([])
+        self._is_serving = False
+
     def flush(self) -> None:
         batch, self._batch = self._batch, []
         for start in range(0, len(batch), FRAME_RECORDS):
@@ -147,7 +152,7 @@ class JournalWriter:
         return not self._thread.is_alive()
 
     def _enqueue(self, records: list[RequestRecord]) -> None:
-        until_s = max(time.time(), self._from_s)
+        until_s = max(time.time(), self._from_s) if self._is_serving else self._from_s
         if until_s - self._from_s > FROZEN_S:
             self._from_s = until_s
         batch = Batch(self._run, self._number, self._appended, self._from_s, until_s, records)
