@@ -1,3 +1,6 @@
+import errno
+import os
+
 import pytest
 
 from backstay.records.problem import Problem
@@ -51,3 +54,18 @@ def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Problem, match="not a folder"), StateFolder(tmp_path / "file").claim():
         pass
+
+
+def test_a_used_folder_is_claimed_on_a_read_only_disk(state, monkeypatch):
+    def read_only(path, flags, *mode, real=os.open):
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return real(path, flags, *mode)
+
+    with state.claim():
+        secret = state.secret()
+    monkeypatch.setattr(os, "open", read_only)
+    with state.claim():
+        assert state.secret() == secret
+        with pytest.raises(Problem, match="another"), StateFolder(state.path).claim():
+            pass

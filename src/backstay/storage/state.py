@@ -1,6 +1,7 @@
 """The state folder: its format version, its lock, secrets, drains and where `serve` listens."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -44,7 +45,7 @@ class StateFolder:
         """Make the folder if need be, and hold it against any other `serve`."""
         with self._explained():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            lock = self._open_lock()
         try:
             with self._explained():
                 self._lock(lock)
@@ -127,6 +128,15 @@ class StateFolder:
             return msgspec.json.decode(self._read("serve.json") or b"", type=Running)
         except (OSError, msgspec.DecodeError):
             return None
+
+    def _open_lock(self) -> int:
+        try:
+            return os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            # A disk that has turned read-only must not stop a restart.
+            if error.errno != errno.EROFS or not (self.path / "lock").exists():
+                raise
+            return os.open(self.path / "lock", os.O_RDONLY)
 
     def _lock(self, lock: int) -> None:
         try:
