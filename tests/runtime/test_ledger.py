@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -122,3 +123,13 @@ def test_a_damaged_ledger_stops_nothing_and_is_made_again_from_the_journal(engin
         (state / "ledger.sqlite").rename(tmp_path / "damaged")
         wait_until(lambda: httpx.get(served.admin_url + "/api/slo", trust_env=False).is_success)
         assert wait_until(lambda: report(state)["good"]) == 1
+
+
+def test_after_a_clean_stop_the_ledger_is_whole_in_its_one_file(engine, tmp_path):
+    state, copy = tmp_path / "state", tmp_path / "copy"
+    with serve(engine.config, state=state) as served:
+        body = chat_body("hi", model="m", stream=True)
+        assert httpx.post(served.url + CHAT, json=body, trust_env=False).status_code == 200
+    copy.mkdir()
+    shutil.copy(state / "ledger.sqlite", copy)
+    assert report(copy)["good"] == 1

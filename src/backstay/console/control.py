@@ -1,6 +1,7 @@
 """What the control process's features share, and the job that keeps its ledger level."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -19,6 +20,7 @@ from backstay.storage.state import StateFolder
 
 POLL_S = 1.0
 WAIT_S = 8.0  # for a disk that hangs
+_CLOSE_S = 2.0
 _PRUNE_EVERY_S = 60.0
 _READS_AT_ONCE = 16
 
@@ -75,6 +77,17 @@ class Control:
             self.warn("ledger", "")
 
     async def keep_ledger(self) -> None:
+        try:
+            await self._keep_level()
+        finally:
+            # Until it is closed, the newest of the ledger is in SQLite's log and not in its file.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSE_S):
+                    await self.catch_up()
+                    if self._database is not None:
+                        await self._in_thread(self._database.close)
+
+    async def _keep_level(self) -> None:
         prune_s = 0.0
         while True:
             await self.catch_up()
