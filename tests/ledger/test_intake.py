@@ -160,3 +160,12 @@ def test_a_newer_a_damaged_and_a_missing_ledger_are_each_explained(tmp_path):
     database.path.write_bytes(b"not SQLite" * 1000)
     with pytest.raises(Problem, match="move it away"):
         seen(tmp_path)
+
+
+def test_a_ledger_is_known_to_be_moved_even_if_another_has_taken_its_place(tmp_path):
+    database = filled(tmp_path)
+    assert not database.is_moved
+    database.path.rename(tmp_path / "old")
+    assert database.is_moved
+    database.path.touch()
+    assert database.is_moved

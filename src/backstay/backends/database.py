@@ -25,6 +25,7 @@ class Unusable(Problem):
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._file: os.stat_result | None = None
         self._engine = create_engine(
             URL.create("sqlite", database=str(path)),
             connect_args={"timeout": LOCK_WAIT_S, "isolation_level": None},
@@ -44,6 +45,15 @@ class Database:
         """For its owner's eyes only. Its log files take the same mode."""
         with self._explained():
             os.close(os.open(self.path, os.O_RDONLY | os.O_CREAT, 0o600))
+            self._file = self.path.stat()
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether the file of `create` has gone from its path, or another has taken its place."""
+        try:
+            return self._file is not None and not os.path.samestat(self._file, self.path.stat())
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
 
     def close(self) -> None:
         self._engine.dispose()

@@ -105,7 +105,7 @@ class Control:
             return True  # the next write will say why
 
     def _take_some(self) -> bool:
-        if self._database is not None and not self.state.ledger.exists():
+        if self._database is not None and self._database.is_moved:
             self._database.close()  # it was moved away, and would take writes that nobody reads
             self._database = None
         self._database = self._database or open_ledger(self.state)
