@@ -187,3 +187,12 @@ async def test_a_record_that_cannot_be_encoded_costs_only_itself(folder):
         writer.append(one)
     writer.close(30)
     assert (ids(JournalReader(folder)), writer.lost) == (["a", "b"], 2)
+
+
+def test_a_segment_that_is_emptied_while_in_use_costs_no_later_record(folder):
+    files = SegmentFiles(folder)
+    files.write(frame("a"))
+    os.truncate(segments.path_of(folder, segments.numbers(folder)[-1]), 0)
+    files.write(frame("b"))
+    files.close()
+    assert ids(JournalReader(folder)) == ["b"]

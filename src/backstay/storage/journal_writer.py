@@ -52,8 +52,7 @@ class SegmentFiles:
                 self.write(b"")
 
     def write(self, frame: bytes) -> None:
-        # A deleted file still takes writes, which nobody would ever read.
-        if self._size + len(frame) > self._segment_bytes or not os.path.exists(self._path):
+        if self._size + len(frame) > self._segment_bytes or not self._is_intact():
             self.close()
         if self._fd is None:
             self._fd = self._begin()
@@ -80,6 +79,13 @@ class SegmentFiles:
     @property
     def _path(self) -> Path:
         return segments.path_of(self.folder, self._number)
+
+    def _is_intact(self) -> bool:
+        """A file that was deleted or cut short still takes writes, which nobody could read."""
+        try:
+            return os.stat(self._path).st_size == self._size
+        except OSError:
+            return False
 
     def _begin(self) -> int:
         # Not its parents: a state folder made here would have no lock and no version.
