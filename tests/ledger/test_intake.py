@@ -2,6 +2,7 @@ import asyncio
 import math
 import shutil
 import sqlite3
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,7 +14,7 @@ from backstay.ledger import coverage, intake, tables, totals
 from backstay.ledger.store import ledger_in
 from backstay.records.problem import Problem
 from backstay.records.request import Batch
-from backstay.storage import segments
+from backstay.storage import journal_writer, segments
 from backstay.storage.journal_writer import JournalWriter, SegmentFiles
 from tests.storage.samples import record
 from tests.support.ledger import ended, filled
@@ -95,6 +96,32 @@ async def test_records_that_a_full_disk_refuses_are_counted_as_lost(tmp_path):
     assert (count, [(gap[0], gap[3]) for gap in gaps]) == (2, [("lost", 2)])
 
 
+async def test_time_in_which_the_gateway_was_frozen_stays_a_gap(tmp_path, monkeypatch):
+    clock = SimpleNamespace(time=lambda: START_S + at_s)
+    monkeypatch.setattr(journal_writer, "time", clock)
+    at_s = 0
+    writer = JournalWriter(SegmentFiles(tmp_path / "journal"))
+    for at_s in (1, 4, 64, 65):
+        writer.append(ended(START_S + at_s))
+        writer.flush()
+    assert await asyncio.to_thread(writer.close, 30)
+    assert seen(tmp_path, now=65) == (4, [("down", 4, 64, None)])
+
+
+async def test_a_gap_begins_when_the_port_closes_and_not_when_the_last_answer_ends(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(journal_writer, "time", SimpleNamespace(time=lambda: START_S + at_s))
+    at_s = 0
+    writer = JournalWriter(SegmentFiles(tmp_path / "journal"))
+    at_s = 1
+    writer.note_port_closed()
+    at_s = 4
+    writer.append(ended(START_S + at_s))
+    assert await asyncio.to_thread(writer.close, 30)
+    assert seen(tmp_path, now=9) == (1, [("down", 1, 9, None)])
+
+
 def test_a_failed_intake_takes_nothing_and_the_next_takes_all(tmp_path, monkeypatch):
     def fail(*_):
         raise sqlite3.OperationalError("database or disk is full")
@@ -133,3 +160,12 @@ def test_a_newer_a_damaged_and_a_missing_ledger_are_each_explained(tmp_path):
     database.path.write_bytes(b"not SQLite" * 1000)
     with pytest.raises(Problem, match="move it away"):
         seen(tmp_path)
+
+
+def test_a_ledger_is_known_to_be_moved_even_if_another_has_taken_its_place(tmp_path):
+    database = filled(tmp_path)
+    assert not database.is_moved
+    database.path.rename(tmp_path / "old")
+    assert database.is_moved
+    database.path.touch()
+    assert database.is_moved

@@ -17,6 +17,7 @@ from backstay.storage import segments
 
 BATCH_S = 0.2
 HEARTBEAT_S = 1.0
+FROZEN_S = 5.0  # a longer silence is time in which the gateway served nobody
 FRAME_RECORDS = 2048
 BACKLOG_BYTES = 16 * 2**20
 SEGMENT_BYTES = 8 * 2**20
@@ -51,8 +52,7 @@ class SegmentFiles:
                 self.write(b"")
 
     def write(self, frame: bytes) -> None:
-        # A deleted file still takes writes, which nobody would ever read.
-        if self._size + len(frame) > self._segment_bytes or not os.path.exists(self._path):
+        if self._size + len(frame) > self._segment_bytes or not self._is_intact():
             self.close()
         if self._fd is None:
             self._fd = self._begin()
@@ -79,6 +79,13 @@ class SegmentFiles:
     @property
     def _path(self) -> Path:
         return segments.path_of(self.folder, self._number)
+
+    def _is_intact(self) -> bool:
+        """A file that was deleted or cut short still takes writes, which nobody could read."""
+        try:
+            return os.stat(self._path).st_size == self._size
+        except OSError:
+            return False
 
     def _begin(self) -> int:
         # Not its parents: a state folder made here would have no lock and no version.
@@ -107,7 +114,7 @@ class JournalWriter:
         self._batch: list[RequestRecord] = []
         self._frames: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
         self._run, self._number, self._appended = secrets.token_hex(8), 0, 0
-        self._from_s = time.time()
+        self._from_s, self._is_serving = time.time(), True
         self.fault = ""  # why the last write failed, until one succeeds
         # Each counter has one writer, so none needs a lock. These are the loop's:
         self._queued_bytes = self._dropped = 0
@@ -132,6 +139,11 @@ class JournalWriter:
                 self._enqueue([])
             await asyncio.sleep(HEARTBEAT_S)
 
+    def note_port_closed(self) -> None:
+        """Callers are refused from now on, so later batches vouch for no more time."""
+        self._enqueue([])
+        self._is_serving = False
+
     def flush(self) -> None:
         batch, self._batch = self._batch, []
         for start in range(0, len(batch), FRAME_RECORDS):
@@ -146,7 +158,9 @@ class JournalWriter:
         return not self._thread.is_alive()
 
     def _enqueue(self, records: list[RequestRecord]) -> None:
-        until_s = max(time.time(), self._from_s)
+        until_s = max(time.time(), self._from_s) if self._is_serving else self._from_s
+        if until_s - self._from_s > FROZEN_S:
+            self._from_s = until_s
         batch = Batch(self._run, self._number, self._appended, self._from_s, until_s, records)
         try:
             payload = msgspec.msgpack.encode(batch)
