@@ -39,8 +39,16 @@ def count(ledger, from_s=0, until_s=math.inf, **scope):
 
 GOOD, BAD, NONE = (1, 0), (0, 1), (0, 0)
 TIMED_OUT = {"outcome": "bad", "reason": "timeout", "first_token_s": None}
+PACED = {"promised_per_stream": 10}
 CASES = {
     "asking for little": ([served(5, 10, 3)], GOOD),
+    "eight slow streams": ([served(5, 30, 2, **PACED) for _ in range(8)], BAD),
+    "one stream at its pace": ([served(5, 30, 10, **PACED)], GOOD),
+    "slow streams that make the promise": ([served(5, 30, 2, **PACED) for _ in range(50)], GOOD),
+    "a plain call that was mostly prompt": (
+        [served(5, 30, 1, first_token_s=None, input_tokens=90_000, **PACED)],
+        GOOD,
+    ),
     "a moment's wait": ([served(5, 10, 3, queue_s=0.9)], GOOD),
     "a wait with nothing given": ([served(5, 10, 3, queue_s=2)], BAD),
     "a wait at the promise": ([served(0, 20, 100), served(5, 1, 1, queue_s=10)], GOOD),

@@ -7,7 +7,8 @@ from sqlalchemy import func, select
 
 from backstay.backends.database import used_bytes
 from backstay.config.schema import Retention
-from backstay.ledger import coverage, periods, requests, retention, tables, totals
+from backstay.config.slo import Objective
+from backstay.ledger import coverage, objectives, periods, requests, retention, tables, totals
 from backstay.ledger.totals import Scope
 from tests.support.ledger import ended, filled
 
@@ -105,3 +106,16 @@ def test_an_end_in_a_minute_that_has_partly_expired_moves_back_and_says_so(tmp_p
     with database.reading() as connection:
         until_s = periods.align(connection, START_S + 105)
     assert counted(database, START_S, START_S + 105) == until_s - START_S
+
+
+@pytest.mark.parametrize("from_s", [START_S - DAY_S, START_S + 0.5])
+def test_a_stream_that_waited_in_vain_is_a_late_first_token(tmp_path, from_s):
+    def unanswered(outcome, duration_s):
+        return ended(START_S + 1, outcome=outcome, duration_s=duration_s, first_token_s=None)
+
+    records = [ended(START_S + 1), unanswered("bad", 6), unanswered("cancelled", 3)]
+    records += [unanswered("bad", 2), unanswered("malformed", 9)]
+    objective = Objective(name="o", kind="first_token", threshold=2, target=0.9)
+    with filled(tmp_path, records).reading() as connection:
+        events = objectives.count(connection, objective, from_s, math.inf)
+    assert (events.good, events.bad) == (1, 2)

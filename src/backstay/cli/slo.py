@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from backstay.cli.operating import AsJson
+from backstay.cli.operating import AsJson, Folder
 from backstay.records.problem import Problem
 
 if TYPE_CHECKING:
@@ -39,15 +39,6 @@ File = Annotated[
         "the ledger.",
     ),
 ]
-State = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR",
-        readable=False,
-        help="The state folder.",
-        show_default="the config's, else backstay-state",
-    ),
-]
 ConfigFile = Annotated[
     Path | None, _option("FILE", "Take the objectives from here, and not from the last serve.")
 ]
@@ -70,7 +61,7 @@ Zone = Annotated[str | None, _option("ZONE", "For months, and for times that nam
 def report(
     context: typer.Context,
     file: File = None,
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     name: Name = None,
     target: Target = None,
@@ -116,7 +107,7 @@ def report(
 def gate(
     context: typer.Context,
     file: File = None,
-    state: State = None,
+    state: Folder = None,
     config: ConfigFile = None,
     name: Name = None,
     target: Target = None,

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
-from rich.cells import cell_len
-
+from backstay.cli.columns import columns
 from backstay.config.faults import printable
 from backstay.ledger.release_gate import GateVerdict
 from backstay.ledger.reports import SloReport
@@ -75,15 +74,8 @@ def as_csv(found: list[SloReport]) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], *, names: int) -> list[str]:
-    """Laid out by hand, since a Rich table cuts figures short on a narrow terminal."""
-    cells = [header, *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(place: int, cell: str) -> str:
-        space = " " * (widths[place] - cell_len(cell))
-        return cell + space if place < names or header[place] == "Result" else space + cell
-
-    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells]
+    right = [place for place, title in enumerate(header) if place >= names and title != "Result"]
+    return list(columns([header, *rows], right))
 
 
 def _figures(r: SloReport) -> tuple[str, ...]:

@@ -11,3 +11,5 @@ class Provisioned(Section):
     """Output tokens a second that are reserved for this tenant."""
     model: Name | None = None
     """The model that they are promised of. If absent, room is kept on each that it may use."""
+    per_stream: float = Field(default=10, ge=0, le=1e6)
+    """Tokens a second that one running answer counts as asking for. 0 counts only waits."""

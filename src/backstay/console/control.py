@@ -42,6 +42,7 @@ class Control:
         self.ask_gateway = ask_gateway
         self.warnings: dict[str, str] = {}  # for `status`, by whoever raised them
         self.collectors: list[Callable[[], Awaitable[Iterable[Metric]]]] = []  # for /metrics
+        self.openings = 0  # of the ledger; a new one lacks what features had stored
         self._database: Database | None = None
         self._taking = asyncio.Lock()
         self._threads = asyncio.Semaphore(4)
@@ -108,7 +109,9 @@ class Control:
         if self._database is not None and self._database.is_moved:
             self._database.close()  # it was moved away, and would take writes that nobody reads
             self._database = None
-        self._database = self._database or open_ledger(self.state)
+        if self._database is None:
+            self._database = open_ledger(self.state)
+            self.openings += 1
         return intake.catch_up(self._database, self.state.journal, _READS_AT_ONCE)
 
     async def _run(self, work: Callable[[Connection], _Result], *, writes: bool) -> _Result:

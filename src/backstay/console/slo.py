@@ -64,10 +64,11 @@ class SloFeature:
         return json_reply(await control.read(read))
 
     async def run(self) -> None:
-        stored, renew_s = None, 0.0
+        stored, renew_s, openings = None, 0.0, 0
         while True:
             config = self._control.config
-            if config is not stored or time.monotonic() >= renew_s:
+            is_new, openings = openings != self._control.openings, self._control.openings
+            if config is not stored or is_new or time.monotonic() >= renew_s:
                 stored = config if await self._store(config) else None
                 renew_s = time.monotonic() + RENEW_S
             await asyncio.sleep(POLL_S)

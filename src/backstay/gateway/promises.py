@@ -72,6 +72,10 @@ class Promises:
         promise = self._room.promises.get(record.tenant)
         if promise is not None and self._covers(promise, record.model):
             record.promised = promise.in_force(monotonic() - record.duration_s)
+            own = self._traffic.config.tenants.get(record.tenant)
+            record.promised_per_stream = (
+                own.provisioned.per_stream if own and own.provisioned else 0
+            )
             if record.outcome == "good" and record.output_tokens:
                 promise.note_answer(record.output_tokens, record.duration_s - record.queue_s)
         self._record(record)

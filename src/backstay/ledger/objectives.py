@@ -46,7 +46,11 @@ def count(connection: Connection, objective: Objective, from_s: float, until_s: 
     waits = totals.read_latencies(connection, objective.kind, scope, from_s, until_s)
     most_ms = totals.at_most_ms(objective.threshold or 0)
     good = sum(streams for ms, streams in waits.items() if ms <= most_ms)
-    return Events(good, waits.total() - good)
+    events = Events(good, waits.total() - good)
+    if objective.kind == "first_token":  # or a hung fleet would score 100%
+        waits = totals.read_latencies(connection, "no_token", scope, from_s, until_s)
+        events.bad += sum(streams for ms, streams in waits.items() if ms > most_ms)
+    return events
 
 
 def sort(objective: Objective, endings: Iterable[tuple[str, str, bool, int]]) -> Events:

@@ -2,6 +2,7 @@
 
 A second is *owed* if a request within the promise waited all through it, or failed in it. A minute
 is bad if its owed seconds were given less than the promise, and so was the minute as a whole.
+It is also bad if its running answers were given less than they asked for, up to the promise.
 Records come as requests end, so a minute is judged again whenever another one touches it.
 """
 
@@ -9,6 +10,8 @@ import json
 import math
 import struct
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import BigInteger, Connection, LargeBinary, Text, delete, func, select
@@ -23,13 +26,16 @@ _LONGEST_S = DAY_S  # of a request, that counts
 _OPEN_S = 2 * _LONGEST_S  # how long a minute can still be judged again
 _ROUNDING_TOKENS = 1e-3
 _ITS_OWN_DOING = OVER_QUOTA | {"request_quarantined"}
-_SECONDS = struct.Struct(f"<{2 * MINUTE_S}d")
+_GIVEN, _ASKED = attrgetter("given"), attrgetter("asked")
+_SECONDS = struct.Struct(f"<{3 * MINUTE_S + 1}d")
+# Below these, an answer's time is mostly that of reading its prompt.
+_LEAST_TOKENS, _MOST_INPUT_PER_OUTPUT = 16, 25
 
 open_minutes = table(
     "throughput_minutes",
     key("tenant"),
     key("from_s", BigInteger),
-    value("seconds", LargeBinary),  # tokens given in each, then tokens owed in each
+    value("seconds", LargeBinary),  # tokens given, owed and asked for in each; then the promise
     value("scopes", Text),  # a JSON list of the models and versions that it counts for
 )
 
@@ -47,14 +53,20 @@ verdicts = table(
 class _Minute:
     def __init__(self, seconds: bytes = bytes(_SECONDS.size), scopes: str = "[]") -> None:
         numbers = list(_SECONDS.unpack(seconds))
-        self.given, self.owed = numbers[:MINUTE_S], numbers[MINUTE_S:]
+        self.promised = numbers.pop()
+        self.given, self.owed, self.asked = (
+            numbers[at : at + MINUTE_S] for at in range(0, len(numbers), MINUTE_S)
+        )
         self.scopes = {(model, version) for model, version in json.loads(scopes)}
 
     def stored(self) -> tuple[bytes, str]:
-        return _SECONDS.pack(*self.given, *self.owed), json.dumps(sorted(self.scopes))
+        seconds = _SECONDS.pack(*self.given, *self.owed, *self.asked, self.promised)
+        return seconds, json.dumps(sorted(self.scopes))
 
     def merge(self, other: "_Minute") -> None:
         self.given = [own + more for own, more in zip(self.given, other.given, strict=True)]
+        self.asked = [own + more for own, more in zip(self.asked, other.asked, strict=True)]
+        self.promised = max(self.promised, other.promised)
         self.owed = list(map(max, self.owed, other.owed))
         self.scopes |= other.scopes
 
@@ -62,7 +74,8 @@ class _Minute:
         """Each scope's model and version, and whether the minute is bad."""
         lack = sum(owed - given for owed, given in zip(self.owed, self.given, strict=True) if owed)
         whole_lack = max(self.owed) * MINUTE_S - sum(self.given)
-        is_bad = min(lack, whole_lack) > _ROUNDING_TOKENS
+        slow_lack = sum(min(asked, self.promised) for asked in self.asked) - sum(self.given)
+        is_bad = max(min(lack, whole_lack), slow_lack) > _ROUNDING_TOKENS
         scopes = {(m, v) for own in self.scopes for m in ("", own[0]) for v in ("", own[1])}
         return [(model, version, is_bad) for model, version in scopes]
 
@@ -114,6 +127,7 @@ def _note(minutes: defaultdict[int, _Minute], r: RequestRecord) -> None:
     from_s, last = max(r.time_s, ended_s - _LONGEST_S), int(ended_s)
     for number in range(int(from_s) // MINUTE_S, last // MINUTE_S + 1):
         minutes[number].scopes.add((r.model, r.version))
+        minutes[number].promised = max(minutes[number].promised, r.promised)
     # A plain call that did not finish has only a guess at its output, and delivered none.
     is_delivered = r.outcome == "good" or (r.first_token_s is not None and not r.fallback)
     tokens = r.output_tokens if is_delivered else 0
@@ -122,19 +136,31 @@ def _note(minutes: defaultdict[int, _Minute], r: RequestRecord) -> None:
         if began_s >= last:
             minutes[last // MINUTE_S].given[last % MINUTE_S] += tokens
         else:
-            _give(minutes, tokens / (ended_s - began_s), max(began_s, from_s), ended_s)
+            span_s = max(began_s, from_s), ended_s
+            _spread(minutes, _GIVEN, tokens / (ended_s - began_s), *span_s)
+            shows_pace = r.first_token_s is not None or (
+                r.input_tokens <= tokens * _MOST_INPUT_PER_OUTPUT
+            )
+            if shows_pace and tokens >= _LEAST_TOKENS:
+                _spread(minutes, _ASKED, r.promised_per_stream, *span_s)
     if r.queue_s >= 1 or r.outcome == "bad":
         for at in _owed_seconds(r, from_s, ended_s):
             owed = minutes[at // MINUTE_S].owed
             owed[at % MINUTE_S] = max(owed[at % MINUTE_S], r.promised)
 
 
-def _give(minutes: defaultdict[int, _Minute], rate: float, from_s: float, until_s: float) -> None:
+def _spread(
+    minutes: defaultdict[int, _Minute],
+    seconds: Callable[[_Minute], list[float]],
+    rate: float,
+    from_s: float,
+    until_s: float,
+) -> None:
     first, last = int(from_s), int(until_s)
     for at in range(first, last):
-        minutes[at // MINUTE_S].given[at % MINUTE_S] += rate
-    minutes[first // MINUTE_S].given[first % MINUTE_S] -= rate * (from_s - first)
-    minutes[last // MINUTE_S].given[last % MINUTE_S] += rate * (until_s - last)
+        seconds(minutes[at // MINUTE_S])[at % MINUTE_S] += rate
+    seconds(minutes[first // MINUTE_S])[first % MINUTE_S] -= rate * (from_s - first)
+    seconds(minutes[last // MINUTE_S])[last % MINUTE_S] += rate * (until_s - last)
 
 
 def _owed_seconds(r: RequestRecord, from_s: float, ended_s: float) -> list[int]:

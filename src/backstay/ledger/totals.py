@@ -15,7 +15,9 @@ from backstay.ledger import periods, tables
 from backstay.ledger.tables import MINUTE_S, PERIODS_S, SUMS
 from backstay.records.request import RequestRecord
 
-Measure = Literal["first_token", "token_gap"]
+# `no_token` is how long a stream waited that failed, or was left, before its first.
+Measure = Literal["first_token", "token_gap", "no_token"]
+_UNANSWERED = ("bad", "cancelled")
 
 
 class Scope(NamedTuple):
@@ -65,6 +67,8 @@ def add(connection: Connection, records: list[RequestRecord]) -> None:
             waits["first_token", *key[:4], at_most_ms(r.first_token_s)] += 1
             if (gap_s := r.token_gap_s) is not None:
                 waits["token_gap", *key[:4], at_most_ms(gap_s)] += 1
+        elif r.stream and r.outcome in _UNANSWERED:
+            waits["no_token", *key[:4], at_most_ms(r.duration_s)] += 1
     add_rows(
         connection,
         tables.totals,
@@ -99,11 +103,14 @@ def read(connection: Connection, scope: Scope, from_s: float, until_s: float) ->
 def read_latencies(
     connection: Connection, measure: Measure, scope: Scope, from_s: float, until_s: float
 ) -> Counter[int]:
-    """Streams, by `at_most_ms` of their time to the first token or between tokens."""
+    """Streams, by `at_most_ms` of that time."""
     found: Counter[int] = Counter()
     for table, within in _sources(connection, tables.latencies, scope, from_s, until_s):
         if table is tables.requests:
-            seconds = table.c[f"{measure}_s"]
+            seconds = table.c["duration_s" if measure == "no_token" else f"{measure}_s"]
+            if measure == "no_token":
+                c = table.c
+                within += c.stream.is_(True), c.first_token_s.is_(None), c.outcome.in_(_UNANSWERED)
             query = select(seconds).where(seconds.is_not(None), *within)
             found.update(map(at_most_ms, connection.scalars(query)))
         else:

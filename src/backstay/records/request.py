@@ -72,6 +72,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     traceparent: str = ""
     provisioned: bool = False  # it was within its tenant's promised throughput
     promised: float = 0  # tokens a second, as its tenant was promised when it arrived
+    promised_per_stream: float = 0
 
     @property
     def ended_s(self) -> float:

@@ -179,7 +179,7 @@ def _charge_notes(costs: Costs, charged: Charges, question: Question) -> Iterato
         yield (
             f"For {total.cache_unknown_requests:,} request(s) to {_named(models)}, the engine did "
             "not report cached tokens. All their input is priced as uncached, and what caching "
-            "saved on them is unknown. That is usual for embeddings and unfinished answers; for the "
+            "saved on them is unknown. That is usual for embeddings and cut answers. For the "
             "rest, vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report."
         )
 
