@@ -1,6 +1,7 @@
 """Reports on a month of made-up requests: `python -m benchmarks.ledger`."""
 
 import argparse
+import compileall
 import json
 import random
 import subprocess
@@ -11,6 +12,7 @@ from statistics import median
 
 import httpx
 
+import backstay
 from backstay.ledger import intake
 from backstay.ledger.store import open_ledger
 from backstay.records.request import AttemptRecord, Batch, RequestRecord
@@ -70,6 +72,7 @@ def timed(name, work):
 
 
 def main(state, count):
+    compileall.compile_dir(backstay.__path__[0], quiet=1)  # as an install does
     if not StateFolder(state).ledger.exists():
         cpu_s, total = fill(state, count)
         size = StateFolder(state).ledger.stat().st_size

@@ -8,9 +8,8 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from operator import attrgetter
 from time import monotonic
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from backstay.config.schema import Limits
 from backstay.gateway.call import BodyBudget, Call
@@ -20,7 +19,6 @@ from backstay.wire.refusal import Refusal, invalid
 
 MAX_PIPELINED = 16
 SLOWEST_UPLOAD_BYTES_PER_S = 1024
-_SCREENED = attrgetter("path", "api", "reply_headers", "tenant", "claims")
 
 
 class Service(Protocol):
@@ -53,7 +51,7 @@ class Callers:
         self.service, self.limits = service, limits
         self.budget.resize(limits.body_memory, limits.max_body_size, shared=tenants > 1)
         for caller in self.open:
-            caller.limit_bodies(limits.max_body_size)
+            caller.reconfigure(limits.max_body_size)
 
     def accept(self) -> "Caller":
         return Caller(self)
@@ -62,7 +60,7 @@ class Callers:
 class Caller(asyncio.Protocol):
     __slots__ = (
         *("_call", "_callers", "_closing", "_deadline_s", "_pending", "_reader", "_stuck"),
-        *("_transport", "_used", "_screened", "_screened_head", "listener", "paused"),
+        *("_transport", "_used", "listener", "paused"),
     )
     _transport: asyncio.Transport
 
@@ -76,8 +74,6 @@ class Caller(asyncio.Protocol):
         self._deadline_s = math.inf  # for an upload, an idle spell or a close
         self._stuck: tuple[int, float] | None = None  # unsent bytes, and since when
         self._closing = self._used = False
-        self._screened_head: tuple[object, ...] = ()
-        self._screened: tuple[Any, ...] = ()
         self.listener: Listener | None = None
         self.paused = False
 
@@ -92,13 +88,13 @@ class Caller(asyncio.Protocol):
             message = f"The gateway has its limit of {limits.max_connections} connections open."
             self._reader.refuse(Refusal("overloaded", message, retry_after_s=1))
 
-    def limit_bodies(self, most_bytes: int) -> None:
-        self._reader.max_body_bytes = most_bytes
+    def reconfigure(self, most_bytes: int) -> None:
+        self._reader.reconfigure(most_bytes)
 
     def data_received(self, data: bytes) -> None:
         reader = self._reader
         before = reader.call
-        reader.feed(data)
+        reader.feed(data, not self._pending)
         if reader.call is not None:
             latest_s = monotonic() + self._callers.limits.upload_timeout
             # Each byte buys a little time, so that a trickle cannot hold on for ever.
@@ -108,19 +104,13 @@ class Caller(asyncio.Protocol):
             self._serve_next()
 
     def _on_head(self, call: Call) -> None:
-        headers, service = call.headers, self._callers.service
-        # The same head gets the same answer from the same service, which a reload replaces.
-        head = service, call.method, call.path, headers
-        if head != self._screened_head:
-            service.screen(call)
-            self._screened_head, self._screened = head, _SCREENED(call)
-        call.path, call.api, call.reply_headers, call.tenant, call.claims = self._screened
+        self._callers.service.screen(call)
         if len(self._pending) >= MAX_PIPELINED:
             raise invalid(f"More than {MAX_PIPELINED} requests were sent ahead of their answers.")
         # The parser has checked that it is digits, but thousands of zeros would trouble int().
         if float(call.declared_length or 0) > self._callers.limits.max_body_size:
             raise body_too_large(self._callers.limits.max_body_size)
-        if b"expect" in headers and call.speaks_chunks and not (self._call or self._pending):
+        if b"expect" in call.headers and call.speaks_chunks and not (self._call or self._pending):
             self._transport.write(http.CONTINUE)
 
     def _on_call(self, call: Call) -> None:

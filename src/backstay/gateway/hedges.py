@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from backstay.gateway.traffic import Traffic
 
 _LOOK_S = LEAST_LATE_S
+_YOUNG_S = 0.03
 
 
 class Hedges:
@@ -61,7 +62,9 @@ class Hedges:
         for ended in self._timers.keys() - running:
             self._timers.pop(ended).cancel()
         for attempt in running - self._seen:
-            if not (attempt.tokens or isinstance(attempt.owner, Race)):
+            if now - attempt.began_s < _YOUNG_S:
+                running.remove(attempt)  # it may well end before the next look
+            elif not (attempt.tokens or isinstance(attempt.owner, Race)):
                 size = _size(request_of(attempt), attempt)
                 if size and (late_s := self._policy.late_s(size, config)):
                     self._timers[attempt] = asyncio.get_running_loop().call_later(

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import httptools
+from msgspec.structs import replace
 
 from backstay.gateway.call import BodyBudget, Call
+from backstay.gateway.known_head import KnownHead, learn
 from backstay.wire.refusal import Refusal, invalid
 
 MAX_HEAD_BYTES = 64 * 2**10
@@ -15,7 +17,15 @@ class CallReader:
 
     __slots__ = (
         *("_budget", "_headers", "max_body_bytes", "_on_call", "_on_head", "_parser"),
-        *("_unexplained_bytes", "_upgrading", "_last_headers", "_last_raw", "call", "on_header"),
+        *(
+            "_unexplained_bytes",
+            "_upgrading",
+            "_known",
+            "_opening",
+            "_owed_bytes",
+            "call",
+            "on_header",
+        ),
     )
 
     def __init__(
@@ -36,18 +46,56 @@ class CallReader:
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._unexplained_bytes = 0  # read since the last head or piece of body
         self._upgrading = False
-        self._last_raw: dict[bytes, bytes] = {}
-        self._last_headers: dict[bytes, bytes] = {}
+        self._known: KnownHead | None = None
+        self._opening = b""  # a read that begins with the head being parsed
+        self._owed_bytes = 0  # of a body whose head was known, which the parser never sees
         self.call: Call | None = None  # the one that is part read
 
-    def feed(self, data: bytes | memoryview) -> None:
-        """After a refusal the rest is dropped, since the next request's start is unknown."""
+    def feed(self, data: bytes, is_first: bool) -> None:
+        """`is_first` if no earlier call is waiting to be answered.
+
+        After a refusal the rest is dropped, since the next request's start is unknown.
+        """
+        if self.call is None:
+            if is_first and (known := self._known) is not None:
+                body_at, length = known.match(data)
+                if 0 < length <= self.max_body_bytes:
+                    self.call, self._owed_bytes = replace(known.call), length
+                    self._take_owed(data[body_at:])
+                    return
+            self._opening = data
+        elif self._owed_bytes:
+            self._take_owed(data)
+            return
+        self._parse(data)
+        self._opening = b""
+
+    def reconfigure(self, max_body_bytes: int) -> None:
+        """A known head may no longer pass."""
+        self.max_body_bytes, self._known = max_body_bytes, None
+
+    def _take_owed(self, data: bytes) -> None:
+        owed = self._owed_bytes
+        try:
+            self.on_body(data[:owed])
+        except Refusal as refusal:
+            self.refuse(refusal)
+            return
+        if len(data) < owed:
+            self._owed_bytes -= len(data)
+            return
+        self._owed_bytes = 0
+        self.on_message_complete()
+        if len(data) > owed:
+            self._parse(data[owed:])
+
+    def _parse(self, data: bytes | memoryview) -> None:
         if self._parser is None:
             return
         room = MAX_HEAD_BYTES - self._unexplained_bytes
         if len(data) > room:  # so that the limit holds however the bytes were cut
-            self.feed(memoryview(data)[:room])
-            self.feed(memoryview(data)[room:])
+            self._parse(memoryview(data)[:room])
+            self._parse(memoryview(data)[room:])
             return
         self._unexplained_bytes += len(data)
         try:
@@ -75,7 +123,8 @@ class CallReader:
     def close(self) -> None:
         if self.call is not None:
             self._budget.free(self.call)
-        self._parser = self.call = None
+        self._parser = self.call = self._known = None
+        self._owed_bytes = 0
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and the parser then skips the body."""
@@ -87,7 +136,7 @@ class CallReader:
         headers = dict(call.headers) | {b"upgrade": b"", b"content-length": call.declared_length}
         lines = b"".join(b"%b: %b\r\n" % line for line in headers.items() if line[1])
         self._parser = httptools.HttpRequestParser(self)
-        self.feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (call.method, call.path, lines, rest))
+        self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (call.method, call.path, lines, rest))
 
     # The parser's callbacks, in the order that it calls them.
 
@@ -105,17 +154,14 @@ class CallReader:
         self._unexplained_bytes = 0
         call.method = parser.get_method()
         self._upgrading = parser.should_upgrade()
-        length = raw.pop(b"Content-Length", None) or raw.pop(b"content-length", None)
-        # A client sends the same headers with each request, but for the length (benchmarks/cost).
-        if raw != self._last_raw:
-            self._last_raw = raw.copy()
-            self._last_headers = {name.lower(): value.rstrip() for name, value in raw.items()}
-        call.headers = self._last_headers
-        call.declared_length = length or call.headers.get(b"content-length", b"")
+        call.headers = {name.lower(): value.rstrip() for name, value in raw.items()}
+        call.declared_length = call.headers.get(b"content-length", b"")
+        opening, self._opening = self._opening, b""
         if not self._upgrading:
             call.speaks_chunks = parser.get_http_version() == "1.1"
             call.keep_alive = call.speaks_chunks and parser.should_keep_alive()
             self._on_head(call)
+            self._known = learn(opening, call)
 
     def on_body(self, data: bytes) -> None:
         call = self.call
