@@ -11,7 +11,9 @@ from backstay.cli import (
     cost,
     demo,
     drain,
+    drill,
     feedback,
+    plan,
     quarantine,
     reload,
     replay,
@@ -59,7 +61,7 @@ app.command(epilog=reload.EXAMPLE)(reload.reload)
 app.command(epilog=rollback.EXAMPLE)(rollback.rollback)
 app.command(epilog=quarantine.EXAMPLE)(quarantine.quarantine)
 app.command(epilog=tainted.EXAMPLE)(tainted.tainted)
-for module in (slo, slo_rules, alerts, requests, cost, feedback):
+for module in (slo, slo_rules, alerts, requests, cost, feedback, plan, drill):
     module.register(app)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)

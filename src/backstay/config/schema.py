@@ -8,7 +8,9 @@ from pydantic import Field
 
 from backstay.config.alerts import Alerts
 from backstay.config.costs import Costs, Exact, Gpus
+from backstay.config.drills import Drills
 from backstay.config.feedback import Feedback
+from backstay.config.planning import Planning
 from backstay.config.provisioned import Provisioned
 from backstay.config.section import Section as Section
 from backstay.config.slo import Objective
@@ -48,6 +50,8 @@ class Admin(Section):
     """The admin port's address."""
     token: Secret | None = Field(default=None, repr=False)
     """Guards the admin port. If absent, `serve` makes one in the state folder."""
+    read_token: Secret | None = Field(default=None, repr=False)
+    """A second token, which may read and change nothing."""
     allow_unauthenticated: bool = False
     """Let anyone who reaches a non-loopback admin address read it without the token."""
 
@@ -332,3 +336,5 @@ class Config(Section):
     telemetry: Telemetry = Telemetry()
     costs: Costs = Costs()
     feedback: Feedback = Feedback()
+    planning: Planning = Planning()
+    drills: Drills = Drills()

@@ -5,7 +5,18 @@ from typing import Protocol
 
 from fastapi import APIRouter
 
-from backstay.console import alerts, cost, feedback, slo, telemetry
+from backstay.console import (
+    alerts,
+    charts,
+    cost,
+    drills,
+    feedback,
+    page,
+    slo,
+    telemetry,
+    tiers,
+    timeline,
+)
 from backstay.console.control import Control
 
 
@@ -22,4 +33,9 @@ FEATURES: tuple[Callable[[Control], Feature], ...] = (
     telemetry.TelemetryFeature,
     cost.CostFeature,
     feedback.FeedbackFeature,
+    timeline.TimelineFeature,
+    charts.ChartsFeature,
+    tiers.TiersFeature,
+    drills.DrillsFeature,
+    page.PageFeature,
 )

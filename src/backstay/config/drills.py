@@ -1,0 +1,7 @@
+"""The config's `drills` section."""
+
+from backstay.config.section import Section
+
+
+class Drills(Section):
+    pass

@@ -1,0 +1,1 @@
+"""Fault scenarios, and what their callers must see."""

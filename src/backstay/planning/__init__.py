@@ -1,0 +1,1 @@
+"""What a deployment survives, and what it needs."""
