@@ -40,6 +40,11 @@ def _between(old: Mapping[str, object], new: Mapping[str, object], prefix: str) 
         if key not in old or key not in new:
             yield f"{prefix}{key} {'added' if key in new else 'removed'}"
         elif isinstance(before, Section | dict) and isinstance(after, Section | dict):
-            yield from _between(dict(before), dict(after), f"{prefix}{key}.")
+            yield from _between(_fields(before), _fields(after), f"{prefix}{key}.")
         elif before != after:
             yield f"{prefix}{key} changed"
+
+
+def _fields(part: Section | dict[str, object]) -> dict[str, object]:
+    """`dict(tenant)` would take its field `keys` for a mapping's method."""
+    return part if isinstance(part, dict) else dict(iter(part))
