@@ -1,0 +1,80 @@
+import asyncio
+import json
+import subprocess
+from xml.etree import ElementTree
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from backstay.cli.main import app
+from backstay.records.problem import Problem
+from tests.support.serve import BACKSTAY, serve
+
+CONFIG = """
+replicas:
+  - {url: "http://127.0.0.1:9", name: "<a>[red]&", zone: one}
+  - {url: "http://127.0.0.1:10", name: "<b>[red]&", zone: one}
+drills: {recover_within_by_drill: {replica-kill: 50s}}
+"""
+
+
+def drill(*words):
+    return CliRunner().invoke(app, ["drill", *map(str, words)])
+
+
+async def test_drills_on_real_sockets_are_reported_and_then_listed_by_the_admin_port(lab, tmp_path):
+    (config := tmp_path / "config.yaml").write_text(CONFIG)
+    state, report, url = tmp_path / "state", tmp_path / "drills.xml", (await lab.sim()).url
+
+    def run():
+        names = ["replica-kill", "greedy-user", "zone-loss"]
+        flags = ["--config", config, "--state", state, "--junit", report, "--json"]
+        done = subprocess.run(
+            [*BACKSTAY, "drill", *names, *flags], capture_output=True, check=False
+        )
+        with serve({"replicas": [url]}, state=state) as served:
+            listed = httpx.get(f"{served.admin_url}/api/drills", trust_env=False).json()
+            refused = httpx.get(f"{served.admin_url}/api/drills?limit=0", trust_env=False)
+        return done, listed, refused.status_code
+
+    done, listed, status = await asyncio.to_thread(run)
+    assert (done.returncode, done.stderr, status) == (1, b"", 400)
+    kill, greedy, zone = json.loads(done.stdout)
+    assert [kill["passed"], greedy["passed"], zone["passed"]] == [True, False, None]
+    assert kill["answers"] > kill["answers_lost"] == 0
+    assert listed == [greedy, kill]
+    suite = ElementTree.parse(report).find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("3", "2")
+    assert suite.find("testcase/system-out").text == kill["summary"]
+
+
+def test_a_named_drill_that_does_not_apply_exits_1_and_says_why(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(CONFIG)
+    words = ["drill", "zone-loss", "--config", config, "--no-record"]
+    done = subprocess.run([*BACKSTAY, *words], capture_output=True, check=False, cwd=tmp_path)
+    assert done.returncode == 1
+    assert b"does not apply" in done.stdout
+    assert b"every replica is in one zone" in done.stdout
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_the_list_needs_no_config():
+    assert "rolling-upgrade" in drill("--list").output
+    assert len(json.loads(drill("--list", "--json").output)) == 12
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["kill"], "there is no drill 'kill'; choose from pasted-manual"),
+        (["--recover-within", "soon"], "--recover-within: write a positive duration"),
+        (["--junit", "/nowhere/drills.xml"], "--junit: cannot write"),
+        (["--state", "/dev/null/state"], "cannot use the state folder"),
+    ],
+)
+def test_bad_input_is_refused_before_any_drill(tmp_path, words, said):
+    (config := tmp_path / "config.yaml").write_text(CONFIG)
+    problem = drill("--config", config, *words).exception
+    assert isinstance(problem, Problem)
+    assert said in str(problem)
