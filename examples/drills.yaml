@@ -16,4 +16,4 @@ canary: {interval: 10s}
 
 drills:
   recover_within: 10s
-  recover_within_by_drill: {wrong-answers: 20s}   # these last until the next canary
+  each: {wrong-answers: {recover_within: 20s}}   # these last until the next canary

@@ -15,7 +15,7 @@ CONFIG = """
 replicas:
   - {url: "http://127.0.0.1:9", name: "<a>[red]&", zone: one}
   - {url: "http://127.0.0.1:10", name: "<b>[red]&", zone: one}
-drills: {recover_within_by_drill: {replica-kill: 50s}}
+drills: {each: {replica-kill: {recover_within: 50s}}}
 """
 
 
@@ -55,7 +55,7 @@ def test_a_named_drill_that_does_not_apply_exits_1_and_says_why(tmp_path):
     done = subprocess.run([*BACKSTAY, *words], capture_output=True, check=False, cwd=tmp_path)
     assert done.returncode == 1
     assert b"does not apply" in done.stdout
-    assert b"every replica is in one zone" in done.stdout
+    assert b"every replica may be in one zone" in done.stdout
     assert list(tmp_path.iterdir()) == [config]
 
 

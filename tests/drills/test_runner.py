@@ -66,7 +66,7 @@ def test_a_hang_is_timed_and_fails_past_the_operators_recovery_time():
     result = drilled("replica-hang", fleet(*SPREAD, **config))
     assert result.passed
     assert 5 <= result.detect_s <= result.recover_s + 0.1 < 8
-    config["drills"] = {"recover_within": 12, "recover_within_by_drill": {"replica-hang": 4}}
+    config["drills"] = {"recover_within": 12, "each": {"replica-hang": {"recover_within": 4}}}
     late = drilled("replica-hang", fleet(*SPREAD, **config))
     assert (late.passed, late.answers_lost) == (False, 0)
     assert "after 4 s" in late.failures[0]
@@ -78,7 +78,7 @@ def test_a_hang_is_timed_and_fails_past_the_operators_recovery_time():
         ("replica-kill", [{}], "one replica"),
         ("rolling-upgrade", [{}], "one replica"),
         ("zone-loss", [{}, {}], "no replica names its zone"),
-        ("region-loss", [{"region": "eu"}] * 2, "every replica is in one region"),
+        ("region-loss", [{"region": "eu"}] * 2, "every replica may be in one region"),
     ],
 )
 def test_a_drill_that_does_not_apply_says_why_and_does_not_pass(name, replicas, said):

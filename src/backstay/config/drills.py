@@ -21,8 +21,12 @@ DrillName = Literal[
 ]
 
 
+class OneDrill(Section):
+    recover_within: Seconds
+    """In place of `drills.recover_within`."""
+
+
 class Drills(Section):
     recover_within: Seconds = 60
     """A drill fails if callers still feel its fault after this long."""
-    recover_within_by_drill: dict[DrillName, Seconds] = {}
-    """A time for each drill that is named, in place of `recover_within`."""
+    each: dict[DrillName, OneDrill] = {}

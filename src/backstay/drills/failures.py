@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from backstay.drills.callers import WRONG
 from backstay.drills.stage import CALM_S, Finding, NotApplicable, Stage
-from backstay.policy.domains import domains_of
 from backstay.records.advice import Advice, Drain
 from backstay.records.status import DomainKind
 
@@ -41,15 +40,11 @@ async def wrong_answers(stage: Stage) -> Finding:
 
 
 async def domain_loss(kind: DomainKind, stage: Stage) -> Finding:
-    domains: dict[str, list[str]] = {}
-    for name, own in stage.layout.replicas.items():
-        for domain in domains_of(own):
-            if domain.kind == kind:
-                domains.setdefault(str(domain), []).append(name)
+    domains = stage.layout.domains(kind)
     if not domains:
         raise NotApplicable(f"no replica names its {kind}")
     if any(len(names) == len(stage.layout.replicas) for names in domains.values()):
-        raise NotApplicable(f"every replica is in one {kind}, whose loss is an outage")
+        raise NotApplicable(f"every replica may be in one {kind}, whose loss is an outage")
     lost = await _worst(stage, domains)
     for name in domains[lost]:
         if kind == "region":  # a cut link sends no resets

@@ -57,7 +57,7 @@ async def run_drill(
 ) -> DrillResult:
     """`load` is the answers that callers keep running. Raises Problem."""
     drill, own = DRILLS[name], config.drills
-    limit_s = recover_within_s or own.recover_within_by_drill.get(name, own.recover_within)
+    limit_s = recover_within_s or own.each.get(name, own).recover_within
     load = load if drill.takes_load else None
     async with staged(Layout(config, is_shrunk=load is None), wiring, limit_s, load) as stage:
         began_s, callers = stage.now(), stage.callers
