@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import subprocess
 from xml.etree import ElementTree
 
@@ -8,9 +9,12 @@ import pytest
 from typer.testing import CliRunner
 
 from backstay.cli.main import app
+from backstay.ledger import drills, requests
+from backstay.ledger.store import ledger_in
 from backstay.records.problem import Problem
 from tests.support.serve import BACKSTAY, serve
 
+KEY = "Zq81xVu4hT0pLm27aa"
 CONFIG = """
 replicas:
   - {url: "http://127.0.0.1:9", name: "<a>[red]&", zone: one}
@@ -78,3 +82,37 @@ def test_bad_input_is_refused_before_any_drill(tmp_path, words, said):
     problem = drill("--config", config, *words).exception
     assert isinstance(problem, Problem)
     assert said in str(problem)
+
+
+async def test_a_staging_gateway_is_drilled_through_its_admin_port(lab, tmp_path):
+    urls = [(await lab.sim(token_gap_s=0.02, answer_tokens=64)).url for _ in range(2)]
+    config = {"replicas": urls, "tenants": {"qa": {"keys": [KEY]}}, "drills": {"allow": True}}
+
+    def run():
+        with serve(config, state=tmp_path) as served:
+            route = f"{served.admin_url}/api/drills/inject?mark={'a' * 32}&lasts_s=9"
+            assert httpx.post(route, trust_env=False).status_code == 401
+            words = ["replica-kill", "--staging", served.url, "--state", tmp_path, "--json"]
+            env = os.environ | {"BACKSTAY_DRILL_KEY": KEY}
+            return subprocess.run([*BACKSTAY, "drill", *words], capture_output=True, env=env)
+
+    done = await asyncio.to_thread(run)
+    assert (done.returncode, done.stderr) == (0, b""), done.stdout
+    (result,) = json.loads(done.stdout)
+    with ledger_in(tmp_path) as ledger, ledger.reading() as connection:
+        assert [own.target for own in drills.recent(connection, 9)] == ["staging"]
+        records = list(requests.read(connection, requests.ended_in(0, 2**40)))
+    assert [record.drill for record in records] == [True] * (result["answers"] + 1)
+
+
+async def test_a_gateway_that_allows_no_drills_refuses_them(lab, tmp_path):
+    urls = [(await lab.sim()).url for _ in range(2)]
+
+    def run():
+        with serve({"replicas": urls}, state=tmp_path) as served:
+            words = ["drill", "replica-kill", "--staging", served.url, "--state", tmp_path]
+            return subprocess.run([*BACKSTAY, *words], capture_output=True), served.records()
+
+    done, records = await asyncio.to_thread(run)
+    assert (done.returncode, records) == (2, [])
+    assert b"drills.allow" in done.stderr

@@ -1,18 +1,17 @@
-"""`backstay drill`: inject faults into a simulated copy of the fleet."""
+"""`backstay drill`: inject faults into a simulated copy of the fleet, or a staging one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from backstay.cli.columns import columns
-from backstay.cli.operating import AsJson, Folder, failures_reported
+from backstay.cli.operating import Admin, AsJson, Folder, failures_reported
 from backstay.records.problem import Problem
 
 if TYPE_CHECKING:
     from backstay.config.drills import DrillName
-    from backstay.config.schema import Config
     from backstay.records.drill import DrillResult
 
 EXAMPLE = "Example: backstay drill replica-kill zone-loss --config backstay.yaml --junit drills.xml"
@@ -32,6 +31,14 @@ def drill(
         Path | None,
         typer.Option(metavar="FILE", readable=False, help="The config to copy. - reads stdin."),
     ] = None,
+    staging: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Drill this running gateway instead. BACKSTAY_DRILL_KEY is a tenant's key.",
+        ),
+    ] = None,
+    admin: Admin = None,
     recover_within: Annotated[
         str | None,
         typer.Option(
@@ -61,10 +68,12 @@ def drill(
     """Inject faults into a simulated copy of your fleet, and exit 1 if callers were let down."""
     import msgspec
 
+    from backstay.cli.drill_staging import staging_at
     from backstay.config.load import load_config
     from backstay.config.values import parse_duration
     from backstay.drills.junit import junit_xml
-    from backstay.drills.runner import DRILLS
+    from backstay.drills.runner import DRILLS, run_drill
+    from backstay.drills.staging import run_on_staging
 
     if as_list:
         rows = [(name, own.fault, own.protection) for name, own in DRILLS.items()]
@@ -76,17 +85,30 @@ def drill(
         known: dict[str, DrillName] = {name: name for name in DRILLS}
         if unknown := [name for name in names or () if name not in known]:
             raise Problem(f"there is no drill {unknown[0]!r}; choose from {', '.join(known)}")
-        if config is None:
+        if admin and not staging:
+            raise Problem("--admin is for a running gateway; give its URL with --staging")
+        if config is None and not staging:
             raise Problem("a drill copies your fleet from its config; name that with --config")
         try:
             limit_s = None if recover_within is None else parse_duration(recover_within)
         except ValueError as error:
             raise Problem(f"--recover-within: {error}") from None
-        loaded = load_config(config, state=state)
+        # A config needs a replica. Without a file only its defaults are read.
+        loaded = load_config(
+            config, replicas=[] if config else ["http://unused.invalid"], state=state
+        )
+        target = staging_at(staging, admin, loaded.state if config else state) if staging else None
+
+        async def play(name: "DrillName") -> "DrillResult":
+            own_s = limit_s or loaded.drills.each.get(name, loaded.drills).recover_within
+            if target:
+                return await run_on_staging(name, target, own_s, concurrency)
+            return await run_drill(name, loaded, recover_within_s=own_s, load=concurrency)
+
         if junit:
             _write(junit, b"")  # so that a bad path is told before the wait
         chosen = [known[name] for name in dict.fromkeys(names or known)]
-        results = _run(chosen, loaded, limit_s, concurrency, record=record)
+        results = _run(chosen, play, loaded.state if record else None)
         if junit:
             _write(junit, junit_xml(results, must_apply=bool(names)))
     if as_json:
@@ -100,11 +122,8 @@ def drill(
 
 def _run(
     names: "list[DrillName]",
-    config: "Config",
-    limit_s: float | None,
-    load: int | None,
-    *,
-    record: bool,
+    play: "Callable[[DrillName], Coroutine[Any, Any, DrillResult]]",
+    state: Path | None,
 ) -> "list[DrillResult]":
     import contextlib
     import logging
@@ -113,7 +132,6 @@ def _run(
     import uvloop
     from rich.console import Console
 
-    from backstay.drills.runner import run_drill
     from backstay.ledger import drills
     from backstay.ledger.store import open_ledger
     from backstay.storage.state import StateFolder
@@ -125,19 +143,19 @@ def _run(
     results = []
     with contextlib.ExitStack() as stack:
         ledger = None
-        if record:
+        if state:
             try:
-                config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+                state.mkdir(mode=0o700, parents=True, exist_ok=True)
             except OSError as error:
                 raise Problem(
-                    f"cannot use the state folder {config.state} ({error.strerror}); "
+                    f"cannot use the state folder {state} ({error.strerror}); "
                     "choose another with --state, or pass --no-record"
                 ) from None
-            ledger = stack.enter_context(contextlib.closing(open_ledger(StateFolder(config.state))))
+            ledger = stack.enter_context(contextlib.closing(open_ledger(StateFolder(state))))
         progress = stack.enter_context(Console(stderr=True).status("", refresh_per_second=4))
         for number, name in enumerate(names, 1):
             progress.update(f"{name} ({number} of {len(names)})")
-            results.append(uvloop.run(run_drill(name, config, recover_within_s=limit_s, load=load)))
+            results.append(uvloop.run(play(name)))
             if ledger is not None:
                 with ledger.writing() as connection:
                     drills.store(connection, results[-1])
@@ -154,7 +172,7 @@ def _write(path: Path, content: bytes) -> None:
 def _lines(results: "list[DrillResult]") -> Iterator[str]:
     from backstay.config.faults import printable
 
-    rows = [["Drill (simulated)", "Result", "Answers", "Lost", "Detect", "Recover"]]
+    rows = [[f"Drill ({results[0].target})", "Result", "Answers", "Lost", "Detect", "Recover"]]
     for result in results:
         counts = (
             "-" if result.passed is None else str(n) for n in (result.answers, result.answers_lost)

@@ -27,6 +27,8 @@ class OneDrill(Section):
 
 
 class Drills(Section):
+    allow: bool = False
+    """Let `backstay drill --staging` inject faults into this gateway. Not for production."""
     recover_within: Seconds = 60
     """A drill fails if callers still feel its fault after this long."""
     each: dict[DrillName, OneDrill] = {}

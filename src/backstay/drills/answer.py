@@ -9,12 +9,15 @@ from backstay.sim.replay_answer import dig
 
 PAUSE_S = 0.35  # between tokens. A healthy simulated replica takes 0.02 s, or 0.13 s in a prefill
 _CHAT = b"/v1/chat/completions"
+_TOKEN_FIELDS = ("content", "reasoning", "reasoning_content")
+_MOST_BYTES = 2**20
 
 
 class Answer:
     """Times are the loop's."""
 
-    def __init__(self, kind: object) -> None:
+    def __init__(self, kind: object, pause_s: float = PAUSE_S) -> None:
+        self._pause_s = pause_s
         self.kind = kind  # answers of one kind have the same text
         self._loop = asyncio.get_running_loop()
         self._done = asyncio.Event()
@@ -44,7 +47,7 @@ class Answer:
     def wait_s(self) -> float:
         return (self.first_token_s or self.ended_s or self._loop.time()) - self.sent_s
 
-    async def get(self, pool: Pool, key: str, body: bytes, *, is_stream: bool) -> None:
+    async def get(self, pool: Pool, headers: bytes, body: bytes, *, is_stream: bool) -> None:
         """It never retries."""
         self._is_stream = is_stream
         try:
@@ -54,7 +57,7 @@ class Answer:
             return
         self._connection = connection
         try:
-            connection.send(self, pool.head(_CHAT, body, b"x-api-key: %b\r\n" % key.encode()), body)
+            connection.send(self, pool.head(_CHAT, body, headers), body)
             await self._done.wait()
         finally:
             connection.close()
@@ -63,6 +66,10 @@ class Answer:
         connection = self._connection
         self.status = connection.status
         self._pending += data
+        if len(self._pending) + len(self.text) > _MOST_BYTES:
+            self.code = "unreadable"
+            self._end()
+            return
         if self._is_stream and self.status == 200:
             *lines, self._pending = self._pending.split(b"\n")
             for line in lines:
@@ -88,13 +95,14 @@ class Answer:
             self.code = "unreadable"
             return
         if error := dig(event, "error"):
-            self.code = str(dig(error, "code") or "error")
+            self.code = str(dig(error, "code") or "error")[:40]
         choice = dig(event, "choices", 0)
-        if text := dig(choice, "delta", "content"):
+        texts = (dig(choice, "delta", name) for name in _TOKEN_FIELDS)
+        if text := "".join(text for text in texts if isinstance(text, str)):
             now = self._loop.time()
             if self.first_token_s is None:
                 self.first_token_s = now
-            elif now - self.last_token_s > PAUSE_S:
+            elif now - self.last_token_s > self._pause_s:
                 self.paused_until_s = now
             self.last_token_s = now
             self.text += text

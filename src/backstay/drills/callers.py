@@ -1,6 +1,7 @@
 """A drill's callers: steady ones, whose answers are judged, and those who do the harm."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Coroutine
@@ -11,17 +12,29 @@ import msgspec
 from backstay.drills.answer import PAUSE_S, Answer
 from backstay.drills.layout import CALLERS, Route
 from backstay.gateway.upstream import Pool
+from backstay.records.drill import MARK_HEADER
 
 ANSWER_TOKENS = 44
 ANSWER_S = 1.0  # about what those take on a simulated replica
 LONGEST_WAIT_S = 2.0  # for a first token
 WRONG = "wrong text"
 _MOST_OPEN = 2000
+_FIRST_ANSWERS_S = 30.0
+
+
+def _key_header(key: str) -> bytes:
+    return b"x-api-key: %b\r\n" % key.encode() if key else b""
 
 
 class Callers:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, key: str = CALLERS, mark: str = "") -> None:
+        """Only real engines' callers carry a mark. Those engines may word an answer anew."""
         self._pool = pool
+        self._headers = _key_header(key) + (
+            b"%b: %b\r\n" % (MARK_HEADER, mark.encode()) if mark else b""
+        )
+        self._checks_text = not mark
+        self._pause_s = LONGEST_WAIT_S if mark else PAUSE_S
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -29,6 +42,7 @@ class Callers:
         self._right: dict[object, str] = {}
         self._open: dict[Answer, None] = {}
         self._troubled_s = 0.0
+        self.began_s = self._loop.time()
         self.answers = 0
         self.lost: Counter[str] = Counter()  # by cause
         self.longest_wait_s = 0.0
@@ -52,16 +66,17 @@ class Callers:
             model, f"{next(self._numbers)}{' word' * words}", ANSWER_TOKENS, user=user
         )
         answer = Answer(None)
-        await answer.get(self._pool, key, body, is_stream=False)
+        await answer.get(self._pool, _key_header(key), body, is_stream=False)
         return answer
 
     async def learn(self, routes: list[Route], tokens: int) -> str:
         """Note each route's right answer, on the healthy fleet. Returns what went wrong."""
         for first in range(0, len(routes), 4):
             answers = [Answer(route) for route in routes[first : first + 4]]
-            await asyncio.gather(
-                *(self._stream(a, r, tokens) for a, r in zip(answers, routes[first:], strict=False))
-            )
+            streams = zip(answers, routes[first:], strict=False)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_FIRST_ANSWERS_S):
+                    await asyncio.gather(*(self._stream(*each, tokens) for each in streams))
             for answer in answers:
                 if answer.fault:
                     return answer.fault
@@ -96,7 +111,7 @@ class Callers:
             await asyncio.sleep(max(0, due_s - self._loop.time()))
 
     async def _steady(self, route: Route, tokens: int) -> None:
-        answer = Answer(route)
+        answer = Answer(route, self._pause_s)
         self._open[answer] = None
         await self._stream(answer, route, tokens)
         if answer in self._open:
@@ -106,20 +121,21 @@ class Callers:
         # The seed changes no text, but keeps the gateway from taking these for one request.
         fields = {"stream": True, "seed": next(self._numbers)}
         body = self._body(route.model, "Say" + " word" * route.words, tokens, **fields)
-        await answer.get(self._pool, CALLERS, body, is_stream=True)
+        await answer.get(self._pool, self._headers, body, is_stream=True)
 
     def _judge(self, answer: Answer) -> None:
         del self._open[answer]
         self.answers += 1
         self.longest_wait_s = max(self.longest_wait_s, answer.wait_s)
         self._troubled_s = max(self._troubled_s, self._trouble_s(answer))
-        if cause := answer.fault or (answer.text != self._right[answer.kind] and WRONG):
+        is_wrong = self._checks_text and answer.text != self._right[answer.kind]
+        if cause := answer.fault or (is_wrong and WRONG):
             self.lost[cause] += 1
             self._troubled_s = self._loop.time()
 
     def _trouble_s(self, answer: Answer) -> float:
         now = self._loop.time()
-        if answer.ended_s is None and answer.text and now - answer.last_token_s > PAUSE_S:
+        if answer.ended_s is None and answer.text and now - answer.last_token_s > self._pause_s:
             return now
         if answer.paused_until_s is not None:
             return answer.paused_until_s

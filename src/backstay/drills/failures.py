@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterable
 
 from backstay.drills.callers import WRONG
-from backstay.drills.stage import CALM_S, Finding, NotApplicable, Stage
+from backstay.drills.domains import each_alone, losable
+from backstay.drills.finding import CALM_S, Finding, now, until
+from backstay.drills.stage import Stage
 from backstay.records.advice import Advice, Drain
 from backstay.records.status import DomainKind
 
@@ -40,11 +42,7 @@ async def wrong_answers(stage: Stage) -> Finding:
 
 
 async def domain_loss(kind: DomainKind, stage: Stage) -> Finding:
-    domains = stage.layout.domains(kind)
-    if not domains:
-        raise NotApplicable(f"no replica names its {kind}")
-    if any(len(names) == len(stage.layout.replicas) for names in domains.values()):
-        raise NotApplicable(f"every replica may be in one {kind}, whose loss is an outage")
+    domains = losable(stage.layout.replicas, kind)
     lost = await _worst(stage, domains)
     for name in domains[lost]:
         if kind == "region":  # a cut link sends no resets
@@ -56,19 +54,19 @@ async def domain_loss(kind: DomainKind, stage: Stage) -> Finding:
 
 
 async def rolling_upgrade(stage: Stage) -> Finding:
-    _need_two(stage)
-    await stage.warm_up()
     layout = stage.layout
-    names = sorted(layout.replicas, key=lambda name: layout.left_after([name]))[:_MOST_UPGRADED]
+    alone = each_alone(layout.replicas)
+    await stage.warm_up()
+    names = sorted(alone, key=lambda name: layout.left_after([name]))[:_MOST_UPGRADED]
     finding = Finding(f"{len(names)} replicas were drained and restarted in turn")
     numbers, longest_s = itertools.count(1), 0.0
     for name in names:
-        began_s = stage.now()
+        began_s = now()
         stage.gateway.advise(Advice(next(numbers), {name: Drain(0)}))
         failure = await _restart(stage, name)
         stage.gateway.advise(Advice(next(numbers)))
-        if not failure and not await stage.until(
-            lambda: stage.now() - stage.callers.troubled_s >= CALM_S, stage.limit_s + CALM_S
+        if not failure and not await until(
+            lambda: now() - stage.callers.troubled_s >= CALM_S, stage.limit_s + CALM_S
         ):
             failure = f"callers still felt the restart of {name!r} after {stage.limit_s:g} s"
         if failure:
@@ -82,24 +80,18 @@ async def rolling_upgrade(stage: Stage) -> Finding:
 async def _restart(stage: Stage, name: str) -> str:
     """Returns what went wrong."""
     engine, limit_s = stage.engines[name], stage.limit_s
-    if not await stage.until(lambda: not stage.replicas()[name].requests_in_flight, limit_s):
+    if not await until(lambda: not stage.replicas()[name].requests_in_flight, limit_s):
         return f"replica {name!r} still had requests {limit_s:g} s after it was drained"
     await engine.stop()
-    await stage.until(lambda: stage.replicas()[name].state != "ready", limit_s)
+    await until(lambda: stage.replicas()[name].state != "ready", limit_s)
     await engine.start()
-    if not await stage.until(lambda: stage.replicas()[name].state == "ready", limit_s):
+    if not await until(lambda: stage.replicas()[name].state == "ready", limit_s):
         return f"replica {name!r} was not seen to be ready {limit_s:g} s after its restart"
     return ""
 
 
-def _need_two(stage: Stage) -> None:
-    if len(stage.layout.replicas) < 2:
-        raise NotApplicable("there is one replica, whose loss is an outage")
-
-
 async def _one_replica(stage: Stage) -> str:
-    _need_two(stage)
-    return await _worst(stage, {name: [name] for name in stage.layout.replicas})
+    return await _worst(stage, each_alone(stage.layout.replicas))
 
 
 async def _worst(stage: Stage, groups: dict[str, list[str]]) -> str:
@@ -113,5 +105,5 @@ async def _worst(stage: Stage, groups: dict[str, list[str]]) -> str:
         left = stage.layout.left_after(groups[group])
         return -(left if stage.load else min(left, 1)), streams(groups[group])
 
-    await stage.until(lambda: streams(groups[max(groups, key=harm)]), _BUSY_WITHIN_S)
+    await until(lambda: streams(groups[max(groups, key=harm)]), _BUSY_WITHIN_S)
     return max(groups, key=harm)

@@ -6,8 +6,9 @@ from collections import Counter
 
 from backstay.drills.answer import Answer
 from backstay.drills.callers import LONGEST_WAIT_S
+from backstay.drills.finding import Finding, NotApplicable, now
 from backstay.drills.layout import CALLERS, FLOOD, SHORT_WORDS
-from backstay.drills.stage import Finding, NotApplicable, Stage
+from backstay.drills.stage import Stage
 
 _MANUAL_TOKENS = 120_000
 _LONGEST_MANUAL_TOKENS = 2_000_000
@@ -27,7 +28,7 @@ async def pasted_manual(stage: Stage) -> Finding:
     if tokens > _LONGEST_MANUAL_TOKENS:
         raise NotApplicable(f"max_input_tokens is over {_LONGEST_MANUAL_TOKENS:,}")
     await stage.warm_up(_SHORT_ANSWER_TOKENS)
-    began_s = stage.now()
+    began_s = now()
     answers = await _at_once(stage, 1, tokens)
     refused = [answer for answer in answers if answer.status == 413]
     finding = _finding(stage, f"a prompt of {tokens:,} tokens was sent", began_s, refused)
@@ -42,7 +43,7 @@ async def greedy_user(stage: Stage) -> Finding:
     if count > _MOST_CALLERS:
         raise NotApplicable(f"per_user_concurrency is over {_MOST_CALLERS // 2}")
     await stage.warm_up(_SHORT_ANSWER_TOKENS)
-    began_s = stage.now()
+    began_s = now()
     answers = await _at_once(stage, count, SHORT_WORDS, user="greedy")
     refused = [answer for answer in answers if answer.status == 429]
     summary = f"one user sent {count} requests at once, and {len(refused)} got 429"
@@ -91,7 +92,7 @@ async def _flood(
     stage: Stage, summary: str, count: int, words: int, key: str, mend: str
 ) -> Finding:
     await stage.warm_up(_SHORT_ANSWER_TOKENS)
-    callers, model, began_s = stage.callers, stage.layout.routes[0].model, stage.now()
+    callers, model, began_s = stage.callers, stage.layout.routes[0].model, now()
     unexplained: Counter[str] = Counter()
 
     async def keep_asking(delay_s: float) -> None:

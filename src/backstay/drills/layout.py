@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from backstay.config.schema import Config, EngineName, Replica, Tenant
-from backstay.policy.domains import Domain
 from backstay.policy.lanes import build_lanes
 from backstay.policy.limit import Limit
 from backstay.records.problem import Problem
-from backstay.records.status import DomainKind
 from backstay.sim.settings import ENGINES, SimSettings
 
 MOST_REPLICAS = 200
@@ -68,24 +65,6 @@ class Layout:
         """The slots that the worst-off kind of request would still have."""
         gone = set(lost)
         return min(self.room(route.replicas - gone) for route in self.routes)
-
-    def domains(self, kind: DomainKind) -> dict[str, list[str]]:
-        """The replicas that each one's loss takes, with those that do not say where they are."""
-        depth = {"region": 1, "zone": 2, "node": 3}[kind]
-        paths = {
-            name: (own.region, own.zone, own.node or urlsplit(own.url).hostname)[:depth]
-            for name, own in self.replicas.items()
-        }
-
-        def may_hold(domain: tuple[str | None, ...], path: tuple[str | None, ...]) -> bool:
-            is_vaguer = all(own in (None, label) for own, label in zip(path, domain, strict=True))
-            return path == domain if kind == "node" else is_vaguer
-
-        return {
-            str(Domain(kind, domain)): [name for name in paths if may_hold(domain, paths[name])]
-            for domain in dict.fromkeys(paths.values())
-            if domain[-1]
-        }
 
     def engine(self, name: str) -> SimSettings:
         own, models = self.replicas[name], self.models[name]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from backstay.config.drills import DrillName
 from backstay.config.schema import Config
 from backstay.drills import failures, floods
+from backstay.drills.finding import LAST_ANSWERS_S, Finding, NotApplicable, Unfit, judge
 from backstay.drills.layout import Layout
-from backstay.drills.stage import Finding, NotApplicable, Stage, Unfit, Wiring, staged
+from backstay.drills.stage import Stage, Wiring, staged
 from backstay.records.drill import DrillResult
 
-_LAST_ANSWERS_S = 10.0
 _LOOPBACK = Wiring()
 
 
@@ -60,34 +60,11 @@ async def run_drill(
     limit_s = recover_within_s or own.each.get(name, own).recover_within
     load = load if drill.takes_load else None
     async with staged(Layout(config, is_shrunk=load is None), wiring, limit_s, load) as stage:
-        began_s, callers = stage.now(), stage.callers
         try:
             finding = await drill.play(stage)
         except NotApplicable as lack:
             return DrillResult(time.time(), name, "simulated", None, summary=str(lack))
         except Unfit as fault:
             finding = Finding("no fault was injected", failures=[str(fault)])
-        await callers.finish(_LAST_ANSWERS_S)
-        found = list(finding.failures)
-        if lost := {why: n for why, n in callers.lost.most_common() if why != finding.excused}:
-            causes = ", ".join(f"{n} x {why}" for why, n in lost.items())
-            found.insert(0, f"answers were lost ({causes})")
-        if finding.recover_s is not None and finding.recover_s > limit_s:
-            found.append(f"callers felt it for {finding.recover_s:.1f} s, past {limit_s:g} s")
-        return DrillResult(
-            time_s=time.time(),
-            name=name,
-            target="simulated",
-            passed=not found,
-            answers=callers.answers,
-            answers_lost=callers.lost.total(),
-            detect_s=_rounded(finding.detect_s),
-            recover_s=_rounded(finding.recover_s),
-            duration_s=round(stage.now() - began_s, 3),
-            summary=finding.summary,
-            failures=found,
-        )
-
-
-def _rounded(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds, 3)
+        await stage.callers.finish(LAST_ANSWERS_S)
+        return judge(name, "simulated", finding, stage.callers, limit_s)

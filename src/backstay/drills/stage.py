@@ -5,32 +5,22 @@ import contextlib
 import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from backstay.config.schema import Replica
 from backstay.drills.callers import ANSWER_S, ANSWER_TOKENS, Callers
+from backstay.drills.finding import Finding, Unfit, is_out, until, watch
 from backstay.drills.layout import Layout
 from backstay.gateway.service import Gateway
 from backstay.gateway.upstream import Pool
-from backstay.policy import canary_idling
 from backstay.records.status import ReplicaStatus
 from backstay.sim.server import SimServer
 from backstay.sim.settings import SimSettings
 
-CALM_S = 3.0  # with no trouble, after which callers have recovered
-_STEP_S = 0.05
 _START_S = 30.0
 _BASELINE_S = 0.5  # for the first canaries, while the replicas are idle
 _WARM_S = 2.25
 _MOST_USUAL_LOAD = 32
-
-
-class NotApplicable(Exception):
-    """The message says what the layout lacks."""
-
-
-class Unfit(Exception):
-    """The fleet failed before any fault. The message says how."""
 
 
 def _loopback() -> socket.socket:
@@ -46,15 +36,6 @@ class Wiring:
 
 
 @dataclass
-class Finding:
-    summary: str
-    detect_s: float | None = None
-    recover_s: float | None = None
-    failures: list[str] = field(default_factory=list)
-    excused: str = ""  # a cause of lost answers that no setting could prevent
-
-
-@dataclass
 class Stage:
     layout: Layout
     engines: dict[str, SimServer]
@@ -63,64 +44,26 @@ class Stage:
     limit_s: float  # to recover in
     load: float | None  # answers at once, if the operator chose that
 
-    @staticmethod
-    def now() -> float:
-        return asyncio.get_running_loop().time()
-
     def replicas(self) -> dict[str, ReplicaStatus]:
         return {replica.name: replica for replica in self.gateway.status().replicas}
 
     def are_out(self, names: Collection[str]) -> bool:
         replicas = self.replicas()
-        return all(_is_out(replicas[name]) for name in names)
-
-    async def until(self, condition: Callable[[], object], patience_s: float) -> bool:
-        until_s = self.now() + patience_s
-        while not condition():
-            if self.now() >= until_s:
-                return False
-            await asyncio.sleep(_STEP_S)
-        return True
+        return all(is_out(replicas[name]) for name in names)
 
     async def warm_up(self, tokens: int = ANSWER_TOKENS) -> None:
         """Start the steady callers. Raises Unfit."""
         routes = self.layout.routes
-        await self.until(
-            lambda: all(r.state == "ready" for r in self.replicas().values()), _START_S
-        )
+        await until(lambda: all(r.state == "ready" for r in self.replicas().values()), _START_S)
         await asyncio.sleep(_BASELINE_S)
-        try:
-            async with asyncio.timeout(_START_S + len(routes)):
-                fault = await self.callers.learn(routes, tokens)
-        except TimeoutError:
-            fault = "no end"
-        if fault:
+        if fault := await self.callers.learn(routes, tokens):
             raise Unfit(f"a request failed before any fault ({fault}); check the limits and lanes")
         self.callers.begin(routes, (self.load or self._usual_load()) / ANSWER_S, tokens)
         await asyncio.sleep(_WARM_S)
 
     async def watch(self, summary: str, victims: Collection[str]) -> Finding:
-        """From a fault that has just begun, until it was found and callers are calm again."""
-        began_s, finding = self.now(), Finding(summary)
-
-        def is_over() -> bool:
-            now = self.now()
-            if finding.detect_s is None and self.are_out(victims):
-                finding.detect_s = now - began_s
-            if finding.detect_s is None:
-                return False
-            # A fleet that is a little too small takes a while to show its queue.
-            least_s = self.limit_s if self.load else finding.detect_s
-            return now - max(began_s + least_s, self.callers.troubled_s) >= CALM_S
-
-        is_calm = await self.until(is_over, self.limit_s + CALM_S + 2 * _STEP_S)
-        if finding.detect_s is None:
-            finding.failures.append(f"the fault was not found within {self.limit_s:g} s")
-        troubled_s = self.callers.troubled_s
-        if is_calm or troubled_s - began_s <= self.limit_s:
-            finding.recover_s = max(0.0, troubled_s - began_s)
-        else:
-            finding.failures.append(f"callers still felt it after {self.limit_s:g} s")
+        finding, whole = Finding(summary), bool(self.load)
+        await watch(finding, self.callers, lambda: self.are_out(victims), self.limit_s, whole=whole)
         return finding
 
     def most_running(self) -> float:
@@ -138,11 +81,6 @@ class Stage:
         room = min(layout.room(route.replicas) for route in layout.routes)
         load = min(2 * len(layout.replicas), _MOST_USUAL_LOAD, room / 4, self.most_running() / 4)
         return max(0.5, load)
-
-
-def _is_out(replica: ReplicaStatus) -> bool:
-    is_excluded = bool(replica.exclusions.keys() - {canary_idling.SOURCE})
-    return is_excluded or replica.state != "ready" or replica.breaker == "open"
 
 
 @contextlib.asynccontextmanager

@@ -21,6 +21,7 @@ class Claims(Struct, frozen=True, gc=False):
     passed_on: bytes = b""  # header lines for the engine
     client_retry: int = 0
     traceparent: str = ""
+    is_drill: bool = False
 
 
 NO_CLAIMS = Claims()

@@ -2,12 +2,14 @@
 
 import re
 from hashlib import sha256
+from hmac import compare_digest
 
 from backstay.config.schema import Config
 from backstay.config.schema import Tenant as TenantConfig
 from backstay.gateway.call import NO_CLAIMS, Call, Claims
 from backstay.gateway.outbound import passed_on
 from backstay.policy.tenant import Tenant
+from backstay.records.drill import MARK_HEADER
 from backstay.records.pseudonym import shortened
 from backstay.wire.refusal import Refusal
 
@@ -17,6 +19,7 @@ _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9
 class Identity:
     def __init__(self, config: Config, now: float) -> None:
         self.tenants: dict[str, Tenant] = {}
+        self.drill_mark: bytes | None = None
         self.reconfigure(config, now)
 
     def reconfigure(self, config: Config, now: float) -> None:
@@ -68,6 +71,8 @@ class Identity:
             passed_on(call),
             int(retries) if retries and retries.isdigit() and len(retries) < 4 else 0,
             trace.decode() if trace and _TRACEPARENT.fullmatch(trace) else "",
+            self.drill_mark is not None
+            and compare_digest(headers.get(MARK_HEADER, b""), self.drill_mark),
         )
         return NO_CLAIMS if claims == NO_CLAIMS else claims
 

@@ -15,6 +15,7 @@ from backstay.gateway.bugs import log_bug
 from backstay.gateway.caller import Callers
 from backstay.gateway.canaries import Canaries
 from backstay.gateway.drains import Drains
+from backstay.gateway.injections import Injections
 from backstay.gateway.outages import OutageWatch
 from backstay.gateway.reload import Reloads
 from backstay.gateway.routes import Routes
@@ -44,6 +45,7 @@ class Gateway:
         self._drains = Drains(self._traffic)
         self._versions = Versions(self._traffic.scheduler)
         self._outages = OutageWatch(self._traffic)
+        self._injections = Injections(self._traffic)
         self._reloads = Reloads(self._traffic)
         self._tls = _server_context(config.tls) if config.tls else None
         self.canaries = Canaries(self._traffic)
@@ -87,6 +89,7 @@ class Gateway:
                 *self._drains.warnings(),
                 *self._versions.warnings(),
                 *self.canaries.warnings(),
+                *self._injections.warnings(),
             ],
             quarantined=status.of_quarantine(traffic.quarantine, monotonic()),
             advice_number=self._drains.advice.number,
@@ -94,10 +97,13 @@ class Gateway:
             outages=self._outages.outages(),
             splits=self._versions.splits(),
             models=demand.of_models(traffic.scheduler, tickets, self._config.limits, monotonic()),
+            drill=self._injections.running,
         )
 
     def advise(self, advice: Advice) -> None:
-        if advice.number > self._drains.advice.number:
+        if advice.injection is not None:
+            self._injections.take(advice.injection)
+        elif advice.number > self._drains.advice.number:
             self._versions.roll_back(advice.rollbacks)
             self._drains.advise(advice)
 
@@ -111,6 +117,7 @@ class Gateway:
         if config.tls and self._tls:
             _server_context(config.tls)  # a failure would leave the live one half loaded
             self._tls.load_cert_chain(config.tls.cert, config.tls.key)
+        self._injections.end()  # the new config may not allow it
         self._config, self._sweep_s = config, _sweep_s(config)
         self._traffic.horizon_s = max(self._traffic.horizon_s, 2 * self._sweep_s)
         self._reloads.commit(prepared)
@@ -125,6 +132,7 @@ class Gateway:
         """Take no new connection, let open requests finish, and end the rest with an error."""
         traffic, callers = self._traffic, self._callers
         traffic.stopping = callers.draining = True
+        self._injections.end()
         if self._server is not None:
             self._server.close()
         await self._drain(monotonic() + grace_s, lambda: self._hurried)

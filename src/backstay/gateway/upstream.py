@@ -12,6 +12,7 @@ import httptools
 from backstay import __version__
 from backstay.config.schema import Replica, ReplicaTls
 from backstay.engines.dialect import Reply
+from backstay.records.drill import InjectedFault
 
 CONNECT_TIMEOUT_S = 3.0
 # Engines close an idle connection after 5 s, so ours must go first.
@@ -80,6 +81,7 @@ class Connection(asyncio.Protocol):
 
     def pause(self, paused: bool) -> None:
         if not self._transport.is_closing():
+            paused = paused or self._pool.fault == "hang"
             (self._transport.pause_reading if paused else self._transport.resume_reading)()
 
     def suspend_shortcut(self) -> None:
@@ -105,6 +107,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._pool.open.add(self)
 
     def data_received(self, data: bytes) -> None:
         shortcut = self._shortcut
@@ -119,13 +122,13 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail("it sent something that is not HTTP")
+            self.fail("it sent something that is not HTTP")
             return
         parts, receiver = self._parts, self.receiver
         if not self.status:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
-                self._fail("its reply's headers are too large")
+                self.fail("its reply's headers are too large")
         elif parts or self._complete:
             last, body = parts[-1] if parts else b"", b"".join(parts)
             parts.clear()
@@ -141,6 +144,7 @@ class Connection(asyncio.Protocol):
         receiver = self.receiver
         self.receiver = self.shortcut = self._shortcut = None
         self._pool.forget(self)
+        self._pool.open.discard(self)
         del self._parser  # it refers back to us
         if receiver is None:
             return
@@ -151,7 +155,7 @@ class Connection(asyncio.Protocol):
         else:
             receiver.on_lost("it reset the connection" if exc else "it closed the connection")
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         receiver, self._reused = self.receiver, False
         self.close()
         if receiver is not None:
@@ -183,6 +187,17 @@ class Pool:
         )
         self.idle: dict[Connection, None] = {}  # oldest first
         self.finishing: set[Connection] = set()
+        self.open: set[Connection] = set()
+        self.fault: InjectedFault = "none"
+
+    def inject(self, fault: InjectedFault) -> None:
+        """`kill` resets and refuses connections. `hang` reads nothing that they bring."""
+        was, self.fault = self.fault, fault
+        for connection in list(self.open):
+            if fault == "kill":
+                connection.fail("it reset the connection")
+            elif "hang" in (was, fault):
+                connection.pause(False)
 
     def head(self, path: bytes, body: bytes | None, headers: bytes = b"") -> bytes:
         if body is None:
@@ -211,6 +226,11 @@ class Pool:
             raise OSError("the host name is not valid") from None
         if connection.is_closing:
             raise ConnectionResetError("it closed the connection")
+        if self.fault == "kill":
+            connection.close()
+            raise ConnectionRefusedError
+        if self.fault == "hang":
+            connection.pause(True)
         return connection
 
     async def fetch(self, path: str, body: bytes | None = None) -> Reply:

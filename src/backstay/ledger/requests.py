@@ -23,7 +23,7 @@ def add(connection: Connection, records: list[RequestRecord]) -> None:
             *(+r.stream, +r.is_counted, +r.hedged, +r.unprotected, +r.provisioned, r.resumes),
             *(r.queue_s, r.duration_s, r.first_token_s, r.token_gap_s),
             *(r.input_tokens, r.cached_tokens, r.output_tokens, r.reasoning_tokens),
-            *(_encode(r.attempts).decode(), ",".join(r.observed), r.traceparent),
+            *(_encode(r.attempts).decode(), ",".join(r.observed), r.traceparent, +r.drill),
         )
         for r in records
     ]

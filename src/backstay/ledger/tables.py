@@ -46,6 +46,7 @@ requests = Table(
     value("attempts", Text),  # a JSON list of `AttemptRecord`
     value("observed", Text),  # names, with commas between
     value("traceparent", Text),
+    value("drill", Boolean),
 )
 
 SUMS = ("requests", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from backstay.records.drill import Injection
+
 DRAIN = "drain"  # its key in a replica's exclusions
 
 
@@ -19,3 +21,4 @@ class Advice(Struct, frozen=True):
     number: int = 0  # the gateway ignores one that is no higher than the last
     drains: dict[str, Drain] = {}  # by replica name
     rollbacks: dict[str, Rollback] = {}  # by model name
+    injection: Injection | None = None  # sent by itself, whatever the number, and never stored

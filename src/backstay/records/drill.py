@@ -1,5 +1,6 @@
-"""What a drill found. `None` means that it was not measured, or never happened."""
+"""What a drill found, and what it injects. `None` is what was not measured or never happened."""
 
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
@@ -19,3 +20,30 @@ class DrillResult(Struct):
     duration_s: float = 0.0
     summary: str = ""  # what was done, or why it does not apply
     failures: list[str] = []
+
+
+InjectedFault = Literal["none", "kill", "hang"]
+MARK_HEADER = b"x-backstay-drill"
+LONGEST_INJECTION_S = 900
+
+
+class Injection(Struct, frozen=True):
+    """A drill's order to a staging gateway. It replaces the same drill's last one."""
+
+    mark: str  # a secret, which the drill's own requests carry
+    lasts_s: float  # 0 ends the drill
+    fault: InjectedFault = "none"
+    replicas: list[str] = []
+
+    @property
+    def id(self) -> str:
+        """Names the drill to those who must not learn its mark."""
+        return sha256(self.mark.encode()).hexdigest()[:12]
+
+
+class RunningDrill(Struct):
+    id: str
+    fault: InjectedFault
+    replicas: list[str]
+    until_s: float  # Unix time
+    stopped: str = ""  # why its fault was lifted early

@@ -73,6 +73,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     provisioned: bool = False  # it was within its tenant's promised throughput
     promised: float = 0  # tokens a second, as its tenant was promised when it arrived
     promised_per_stream: float = 0
+    drill: bool = False  # a drill sent it
 
     @property
     def ended_s(self) -> float:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from backstay.records.canary import CanaryStatus
+from backstay.records.drill import RunningDrill
 from backstay.records.engine import Load, ServedModel
 
 # unknown: not yet polled. silent: it answers no poll, and is used only if no other can serve.
@@ -142,3 +143,4 @@ class GatewayStatus(Struct):
     outages: list[Outage] = []
     splits: list[SplitStatus] = []
     models: list[ModelDemand] = []
+    drill: RunningDrill | None = None

@@ -1,7 +1,7 @@
-"""The results of drills."""
+"""The results of drills, and the mark on their requests."""
 
 from alembic import op
-from sqlalchemy import Column, Double, Text
+from sqlalchemy import Boolean, Column, Double, Text, false
 
 revision = "6"
 down_revision = "4"
@@ -15,3 +15,4 @@ def upgrade() -> None:
         Column("json", Text, nullable=False),
         sqlite_with_rowid=False,
     )
+    op.add_column("requests", Column("drill", Boolean, nullable=False, server_default=false()))
