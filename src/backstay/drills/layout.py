@@ -98,7 +98,7 @@ class Layout:
             url=url,
             name=name,
             engine=self._dialect(own),
-            models=self.models[name],
+            models=[_BASE] * self._has_adapters + self.models[name],  # canaries ask the base
             context_tokens=own.context_tokens,
             max_concurrency=self.slots[name],
             max_batch_tokens=own.max_batch_tokens,

@@ -103,7 +103,7 @@ def refused(traffic: "Traffic", id: str, call: Call, api: Api, refusal: Refusal)
 
 def _add_claims(made: RequestRecord, traffic: "Traffic", claims: Claims) -> None:
     made.client_retry, made.traceparent = claims.client_retry, claims.traceparent
-    made.drill = claims.is_drill
+    made.drill = claims.is_drill and traffic.identity.drill_mark is not None
     if claims.session:
         made.session = traffic.pseudonym(made.tenant, claims.session)
 
