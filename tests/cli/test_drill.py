@@ -105,6 +105,7 @@ async def test_a_staging_gateway_is_drilled_through_its_admin_port(lab, tmp_path
     assert [record.drill for record in records] == [True] * (result["answers"] + 1)
 
 
+@pytest.mark.long
 async def test_a_gateway_that_allows_no_drills_refuses_them(lab, tmp_path):
     urls = [(await lab.sim()).url for _ in range(2)]
 

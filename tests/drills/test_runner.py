@@ -18,8 +18,8 @@ PROTECTED = {
         {"name": "long", "max_input_tokens": 8192, "concurrency": 3},
     ],
     "failover": {"stall_timeout": 2},
-    "canary": {"interval": 4},
-    "drills": {"recover_within": 12},
+    "canary": {"interval": 3},
+    "drills": {"recover_within": 7},
 }
 NO_RESUME = {"failover": {"stall_timeout": 2, "resume": False}}
 # What switches each protection off, and what the drill must then say. Two have no setting.
@@ -45,7 +45,7 @@ def test_a_drill_passes_with_its_protection_on(name):
     assert (result.passed, result.failures) == (True, [])
     assert result.answers > 10
     assert bool(result.answers_lost) == (name == "wrong-answers")
-    assert result.recover_s <= 12
+    assert result.recover_s <= 7
 
 
 @pytest.mark.parametrize("name", DRILLS)
@@ -66,7 +66,7 @@ def test_a_hang_is_timed_and_fails_past_the_operators_recovery_time():
     result = drilled("replica-hang", fleet(*SPREAD, **config))
     assert result.passed
     assert 5 <= result.detect_s <= result.recover_s + 0.1 < 8
-    config["drills"] = {"recover_within": 12, "each": {"replica-hang": {"recover_within": 4}}}
+    config["drills"] = {"recover_within": 7, "each": {"replica-hang": {"recover_within": 4}}}
     late = drilled("replica-hang", fleet(*SPREAD, **config))
     assert (late.passed, late.answers_lost) == (False, 0)
     assert "after 4 s" in late.failures[0]

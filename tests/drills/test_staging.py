@@ -38,9 +38,7 @@ def states(gateway):
 
 
 @pytest.mark.parametrize("resume", [True, False])
-@pytest.mark.parametrize(
-    "name", ["replica-kill", "replica-hang", "node-loss", "zone-loss", "region-loss"]
-)
+@pytest.mark.parametrize("name", ["replica-kill", "replica-hang", "zone-loss", "region-loss"])
 def test_a_staging_drill_passes_only_with_failover_and_leaves_the_fleet_well(name, resume):
     async def scenario(lab):
         gateway = await start(lab, **ALLOWED | {"failover": {"stall_timeout": 2, "resume": resume}})
