@@ -84,6 +84,7 @@ def test_bad_input_is_refused_before_any_drill(tmp_path, words, said):
     assert said in str(problem)
 
 
+@pytest.mark.long
 async def test_a_staging_gateway_is_drilled_through_its_admin_port(lab, tmp_path):
     urls = [(await lab.sim(token_gap_s=0.02, answer_tokens=64)).url for _ in range(2)]
     config = {"replicas": urls, "tenants": {"qa": {"keys": [KEY]}}, "drills": {"allow": True}}
