@@ -10,7 +10,7 @@ from backstay.config.alerts import Alerts
 from backstay.config.costs import Costs, Exact, Gpus
 from backstay.config.drills import Drills
 from backstay.config.feedback import Feedback
-from backstay.config.planning import Planning
+from backstay.config.planning import Planning, Throughput
 from backstay.config.provisioned import Provisioned
 from backstay.config.section import Section as Section
 from backstay.config.slo import Objective
@@ -120,6 +120,10 @@ class Replica(Section):
     """Its GPUs' UUIDs or indices, or how many it has. Cost assumes one if absent."""
     gpu_hour: Exact | None = None
     """The price of one of its GPUs for an hour, in place of `costs.gpu_hour`."""
+    tokens_per_second: Throughput | None = None
+    """The output tokens that it makes when full, for planning. Measured if absent."""
+    cold_standby: bool = False
+    """It must be started before it can serve, so a plan counts none of its capacity."""
 
     @property
     def label(self) -> str:
