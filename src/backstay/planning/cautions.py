@@ -9,7 +9,7 @@ from backstay.config.schema import Config
 from backstay.ledger import drills
 from backstay.planning.layout import KINDS, Layout
 
-_FAILOVERS = ("kill", "zone", "region")  # in the names of drills that lose replicas
+_FAILOVERS = ("replica-kill", "node-loss", "zone-loss", "region-loss")
 _DRILLS_READ = 200
 
 
@@ -19,7 +19,7 @@ def last_failover_drill_s(connection: Connection) -> float | None:
         (
             drill.time_s
             for drill in drills.recent(connection, _DRILLS_READ)
-            if drill.passed and any(word in drill.name for word in _FAILOVERS)
+            if drill.passed and drill.name in _FAILOVERS
         ),
         default=None,
     )
