@@ -46,7 +46,7 @@ def fleet(tmp_path):
         feature = tiers.TiersFeature(control)
 
         async def get(**query):
-            return json.loads((await feature.tiers(**query)).body)
+            return json.loads((await feature.report(**query)).body)
 
         return get, control, status
 

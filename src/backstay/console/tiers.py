@@ -42,12 +42,12 @@ class TiersFeature:
             200: documented(tiers.TiersReport, "Null is unknown."),
             "4XX": documented(ErrorReply, "The load or the target cannot be used."),
         }
-        self.router.get("/api/tiers", responses=responses)(self.tiers)
+        self.router.get("/api/tiers", responses=responses)(self.report)
 
     async def run(self) -> None:
         """It has no work in the background."""
 
-    async def tiers(
+    async def report(
         self,
         load: Annotated[list[str] | None, Query(max_length=1000)] = None,
         target: str | None = None,
