@@ -53,9 +53,9 @@ def test_tiers_exits_1_if_the_objective_promises_too_much(flags, status, zone):
 
 
 def test_names_stay_text():
-    config = json.dumps({"replicas": [replica("[/red]/:smile:/n", url="http://127.0.0.1:8001")]})
+    config = json.dumps({"replicas": [replica("[red]/:smile:/n", url="http://127.0.0.1:8001")]})
     done = plan("tiers --config - --load 1", config)
-    assert (done.exit_code, "[/red]/:smile:/n" in done.stdout) == (0, True)
+    assert (done.exit_code, "[red]/:smile:/n" in done.stdout) == (0, True)
 
 
 def test_checkpoint_has_the_keys_that_scripts_read():

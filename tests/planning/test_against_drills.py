@@ -1,4 +1,4 @@
-"""The planner's verdict, against the real gateway losing each domain of the layout under load."""
+"""The planner's verdict, against the real gateway losing the layout's domains under load."""
 
 import asyncio
 import random
@@ -7,6 +7,7 @@ import pytest
 
 from backstay.planning.layout import KINDS
 from tests.planning.samples import config_of, plan, random_replicas
+from tests.support.drills import drilled
 from tests.support.gateway import events
 from tests.support.virtual import run
 
@@ -50,25 +51,42 @@ def domains(replicas, kind):
     return found.values()
 
 
-def compare(seed):
+def layout(seed):
     draw = random.Random(seed)
     replicas = random_replicas(draw, 5, (RATE, 2 * RATE))
     # Well away from any sum of capacities, since a slight shortfall takes long to show.
-    load = draw.choice((7, 15, 25))
-    drilled = {
-        kind: all(callers_are_served(replicas, lost, load) for lost in domains(replicas, kind))
-        for kind in KINDS
-    }
-    assert plan(config_of(*replicas), load).survives == drilled, (seed, replicas, load)
-    return drilled
+    return replicas, draw.choice((7, 15, 25))
+
+
+def compare_with_drills(seed):
+    replicas, load = layout(seed)
+    # A drill's engines are all as quick, so there a replica's capacity is its slots.
+    config = config_of(
+        *(r | {"max_concurrency": round(r["tokens_per_second"] / 5)} for r in replicas)
+    )
+    options = {"load": load / 5, "recover_within_s": 20, "seed": seed}
+    passed = {kind: bool(drilled(f"{kind}-loss", config, **options).passed) for kind in KINDS}
+    assert plan(config, load).survives == passed, (seed, replicas, load)
+    return passed
 
 
 def test_the_planner_agrees_with_drills_of_random_layouts():
-    verdicts = {pair for seed in range(8) for pair in compare(seed).items()}
+    verdicts = {pair for seed in range(6) for pair in compare_with_drills(seed).items()}
     assert len(verdicts) == 6  # each kind of loss was both survived and not
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(8, 100))
+@pytest.mark.parametrize("seed", range(6, 60))
 def test_the_planner_agrees_with_drills_of_many_layouts(seed):
-    compare(seed)
+    compare_with_drills(seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(12))
+def test_it_agrees_when_replicas_differ_in_speed_and_every_domain_is_lost_in_turn(seed):
+    replicas, load = layout(seed)
+    served = {
+        kind: all(callers_are_served(replicas, lost, load) for lost in domains(replicas, kind))
+        for kind in KINDS
+    }
+    assert plan(config_of(*replicas), load).survives == served

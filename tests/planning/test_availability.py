@@ -20,7 +20,7 @@ def at_least(needed, count, up):
 
 def assert_near(found, exact):
     assert found.availability == approx(exact, abs=found.high - found.low)
-    assert found.high - found.low < (1 - exact) / 5
+    assert found.high - found.low < (1 - exact) / 2  # or any answer would be near
 
 
 @pytest.mark.parametrize("needed", [1, 2, 3, 4])

@@ -31,7 +31,8 @@ ITEMS = [dict(zip(COLUMNS, row, strict=True)) for row in ROWS]
 def test_overlapping_faults_count_once_and_an_open_one_lasts_to_the_end(tmp_path, text):
     (path := tmp_path / "trace").write_text(text)
     found = summarise(read_fault_trace(path, 5))
-    assert (found.faults, found.nodes_failed, found.node_time_lost) == (4, 3, approx(0.1))
+    assert (found.faults, found.nodes_failed, found.node_time_down) == (4, 3, approx(0.1))
+    assert found.node_time_lost == approx(0.12)
 
 
 def test_dated_faults_run_from_the_first_to_the_last():
@@ -66,4 +67,4 @@ def test_replaying_infinitehbd_loses_its_published_share_of_node_time():
     assert (found.faults, found.nodes_failed) == (584, 231)
     assert (f"{found.node_time_lost:.2%}", round(found.faults_per_node_year, 2)) == ("2.32%", 1.53)
     one_node = estimate(members_of("eu/a/1"), 100, [], trace)
-    assert one_node.low < 1 - found.node_time_lost < one_node.high
+    assert one_node.low < 1 - found.node_time_down < one_node.high

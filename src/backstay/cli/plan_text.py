@@ -42,7 +42,8 @@ def tiers(
         yield ""
         yield (
             f"The trace has {trace.faults:,} faults on {trace.nodes:,} nodes in "
-            f"{_span(trace.duration_s)}, and {trace.node_time_lost:.2%} of node time lost."
+            f"{_span(trace.duration_s)}, and {trace.node_time_lost:.2%} of node time lost "
+            f"({trace.node_time_down:.2%} with a node's overlapping faults counted once)."
         )
     if report.warnings:
         yield ""

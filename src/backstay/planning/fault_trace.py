@@ -30,6 +30,7 @@ class FaultTrace(Struct, frozen=True):
     nodes: int  # with those that never failed
     faults: int
     duration_s: float
+    repair_s: float = 0.0  # of all faults, added up
 
 
 class TraceSummary(Struct):
@@ -38,7 +39,8 @@ class TraceSummary(Struct):
     faults: int
     duration_s: float
     faults_per_node_year: float
-    node_time_lost: float
+    node_time_lost: float  # faults times their mean repair, as studies report it
+    node_time_down: float  # with a node's overlapping faults counted once, as in a replay
 
 
 class _Event(NamedTuple):
@@ -62,15 +64,23 @@ def read_fault_trace(path: Path, nodes: int | None = None) -> FaultTrace:
     if nodes is not None and nodes < len(down):
         raise Problem(f"--trace-nodes: {name} names {len(down)} nodes; write at least that many")
     faults = sum(event.step > 0 for event in events)
-    return FaultTrace(down, nodes or len(down), faults, events[-1].time_s)
+    duration_s = events[-1].time_s
+    repair_s = math.fsum(event.step * (duration_s - event.time_s) for event in events)
+    return FaultTrace(down, nodes or len(down), faults, duration_s, repair_s)
 
 
 def summarise(trace: FaultTrace) -> TraceSummary:
     node_s = trace.nodes * trace.duration_s
-    lost_s = sum(until_s - from_s for own in trace.down for from_s, until_s in own)
+    down_s = sum(until_s - from_s for own in trace.down for from_s, until_s in own)
     per_year = trace.faults / node_s * 365 * _DAY_S
     return TraceSummary(
-        trace.nodes, len(trace.down), trace.faults, trace.duration_s, per_year, lost_s / node_s
+        trace.nodes,
+        len(trace.down),
+        trace.faults,
+        trace.duration_s,
+        per_year,
+        trace.repair_s / node_s,
+        down_s / node_s,
     )
 
 
