@@ -24,6 +24,7 @@ ITEMS = [dict(zip(COLUMNS, row, strict=True)) for row in ROWS]
     [
         json.dumps(ITEMS),
         json.dumps(ITEMS, indent=2),
+        json.dumps([item | {"event_time": str(item["event_time"])} for item in ITEMS]),
         "\n".join(map(json.dumps, ITEMS)),
         "\r\n".join(";".join(map(str, row)) for row in [COLUMNS, *ROWS]),
     ],

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from backstay.records.problem import Problem
 from backstay.tables.lines import file_name, read_lines
+from backstay.tables.numbers import Numbers
 from backstay.tables.rows import read_rows
 
 MAX_EVENTS = 200_000
@@ -121,14 +122,19 @@ def _array_events(path: Path) -> Iterator[_Event]:
         raise Problem(f"{name}:{error.lineno}: {cause}; mend it") from None
     except RecursionError:
         raise Problem(f"{name}: values nest too deep; give a list of events") from None
+    numbers = Numbers(".")
     for number, item in enumerate(items, 1):
         where = f"{name}: event {number}"
         fields = item if isinstance(item, dict) else {}
-        node, days, kind = (fields.get(column) for column in _LAYOUTS["events"])
+        node, cell, kind = (fields.get(column) for column in _LAYOUTS["events"])
         if not isinstance(node, str | float) or node == "":
             raise Problem(f"{where}: there is no node_id; give each event its node's name")
-        if not (isinstance(days, float) and 0 <= days <= _MOST_DAYS):
-            raise Problem(f"{where}: event_time is not a number in range; {_DAYS}")
+        try:
+            days = numbers.read(cell)
+        except ValueError as error:
+            raise Problem(f"{where}: event_time {error}") from None
+        if not 0 <= days <= _MOST_DAYS:
+            raise Problem(f"{where}: event_time is out of range; {_DAYS}")
         if (step := _STEPS.get(str(kind).strip().casefold())) is None:
             raise Problem(f"{where}: event_type is not known; write one of {', '.join(_STEPS)}")
         yield _Event(days * _DAY_S, step, str(node).strip(), where)
