@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fastapi import APIRouter, Response
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,12 +13,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from backstay.config.alerts import HEARTBEAT
 from backstay.console.control import Control
 from backstay.console.replies import ErrorReply, documented, json_reply
+from backstay.ledger import events
 from backstay.ledger.alerting import burn, conditions, posting, watched
 from backstay.ledger.alerting.counters import METRIC, Counters
 from backstay.ledger.alerting.courier import Courier
 from backstay.ledger.alerting.health import Health
 from backstay.ledger.objectives import objectives_of
 from backstay.records.alert import Alert, AlertReport, Condition
+from backstay.records.event import Event, one_line
 from backstay.records.problem import Problem
 from backstay.storage import alerts as stored
 
@@ -37,6 +39,7 @@ class AlertsFeature:
         self._starting = asyncio.Lock()
         self._copied: watched.Watched | None = None  # what the ledger has
         self._warned: set[str] = set()
+        self._told: set[tuple[int, str]] = set()  # events, and the opening of the ledger with each
         control.collectors.append(self.collect)
         self.router = APIRouter()
 
@@ -84,6 +87,7 @@ class AlertsFeature:
 
         await self._courier.update([*own, *holding], keeps)
         self._warn()
+        await self._tell()
 
     async def report(self) -> AlertReport:
         await self._started()
@@ -109,6 +113,7 @@ class AlertsFeature:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * posting.TIMEOUT_S):
                 await courier.tried(alert)
+        await self._tell()
         return alert
 
     async def collect(self) -> list[Metric]:
@@ -119,7 +124,7 @@ class AlertsFeature:
         for severity in ("page", "ticket"):
             alerts = self._courier.book.firing
             firing.add_metric([severity], sum(alert.severity == severity for alert in alerts))
-        events = CounterMetricFamily(
+        counted = CounterMetricFamily(
             METRIC, "Events that count towards an objective.", labels=["objective", "result"]
         )
         # A scrape has little time, and the other metrics must outlive the ledger.
@@ -132,9 +137,9 @@ class AlertsFeature:
                     self._counters.read, objectives=objectives_of(control.config), now=self._clock()
                 )
                 for name, good, bad in await control.read(read):
-                    events.add_metric([name, "good"], good)
-                    events.add_metric([name, "bad"], bad)
-        return [firing, events]
+                    counted.add_metric([name, "good"], good)
+                    counted.add_metric([name, "bad"], bad)
+        return [firing, counted]
 
     async def _started(self) -> Health:
         async with self._starting:
@@ -168,6 +173,16 @@ class AlertsFeature:
             self._copied = None  # the ledger that comes back may be a new one
         return holding, fault
 
+    async def _tell(self) -> None:
+        """Put the book on the timeline. What the ledger cannot take now is offered again."""
+        control, opening = self._control, self._control.openings
+        known = {id: event for alert in self._courier.book.alerts for id, event in _events(alert)}
+        fresh = {id: event for id, event in known.items() if (opening, id) not in self._told}
+        if fresh and not control.warnings.get("ledger"):
+            with contextlib.suppress(Problem):
+                await control.write(functools.partial(events.add_named, by_id=fresh))
+                self._told = {(opening, id) for id in known}
+
     def _troubles(self) -> list[str]:
         config, book = self._control.config.alerts, self._courier.book
         troubles = [
@@ -193,3 +208,13 @@ class AlertsFeature:
         for source in self._warned | warnings.keys():
             self._control.warn(source, warnings.get(source, ""))
         self._warned = set(warnings)
+
+
+def _events(alert: Alert) -> Iterator[tuple[str, Event]]:
+    if alert.recipient == HEARTBEAT:
+        return
+    what = f"{alert.severity} {alert.name}" + (f" of {alert.objective}" * bool(alert.objective))
+    fired, ended = one_line(f"{what} fired: {alert.summary}"), one_line(f"{what} is resolved")
+    yield alert.id, Event(alert.started_s, "alert", alert.name, fired, "warning")
+    if alert.resolved_s is not None:
+        yield f"{alert.id} resolved", Event(alert.resolved_s, "alert", alert.name, ended)

@@ -1,7 +1,6 @@
 """Sends each replica its canaries, and carries out what the jury decides."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 from backstay.engines import canary
 from backstay.engines.detect import DIALECTS
 from backstay.engines.dialect import NotReady
+from backstay.gateway import events
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.fleet import Link
 from backstay.gateway.lookout import EVERY_S, Lookout
@@ -28,8 +28,6 @@ from backstay.records.taint import Taint
 TIMEOUT_S = 30.0  # on a full replica it waits for a slot
 _TICK_S = 0.25
 _REFUSALS = (400, 404, 405, 422, 501)
-
-log = logging.getLogger("backstay.gateway")
 
 
 @dataclass
@@ -226,10 +224,9 @@ class Canaries:
         news = (is_wrong, is_out and (is_wrong or watch.is_gross), watch.alert)
         if news != self._said.get(watch, (False, False, "")):
             self._said[watch] = news
-            if warning := _warning(watch):
-                log.warning("%s", warning)
-            else:
-                log.info("replica %r serves, and its canary is %s", watch.replica.name, watch.state)
+            name, warning = watch.replica.name, _warning(watch)
+            line = warning or f"replica {name!r} serves, and its canary is {watch.state}"
+            events.tell(events.event("quarantine", name, line, "warning" if warning else "info"))
 
 
 async def _ask_for_text(link: Link, watch: Watch, identity: Identity) -> tuple[Step, ...]:

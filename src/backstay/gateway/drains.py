@@ -1,17 +1,15 @@
 """Keeps the replicas that an operator has drained out of service."""
 
-import logging
 import time
 from time import monotonic
 
+from backstay.gateway import events
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.moves import safe_places
 from backstay.gateway.race import Race
 from backstay.gateway.traffic import Traffic
 from backstay.records.advice import DRAIN, Advice, Drain
 from backstay.records.verdict import Verdict
-
-log = logging.getLogger("backstay.gateway")
 
 
 class Drains:
@@ -29,10 +27,11 @@ class Drains:
             name, exclusions = link.replica.name, link.replica.exclusions
             if drain := drains.get(name):
                 if DRAIN not in exclusions:
-                    log.info("replica %r is drained", name)
+                    line = f"replica {name!r} is drained"
+                    events.tell(events.event("drain", name, line, time_s=drain.since_s))
                 exclusions[DRAIN] = _reason(drain)
             elif exclusions.pop(DRAIN, None):
-                log.info("replica %r is no longer drained", name)
+                events.tell(events.event("drain", name, f"replica {name!r} is no longer drained"))
         self.move_requests()
         traffic.dispatch()
 

@@ -1,13 +1,12 @@
 """Takes out a replica that is much slower than its peers, and brings it back by probes."""
 
 import asyncio
-import logging
 import math
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from backstay.gateway import recovery
+from backstay.gateway import events, recovery
 from backstay.gateway.attempt import Attempt
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.fleet import Link
@@ -32,8 +31,6 @@ _READ_EVERY_S = 0.9  # a little under the longest sweep
 _MOST_PEERS = 8
 _PROBE_TOKENS = 16
 _PROBE_TIMEOUT_S = 30.0
-
-log = logging.getLogger("backstay.gateway")
 
 
 class _Watch:
@@ -136,11 +133,13 @@ class Ejections:
         reason = f"it makes tokens {standing.slowness:.1f} times slower than its peers"
         replica.exclusions[SLOW] = reason
         wait_s = standing.probe_s - now
-        log.warning("replica %r is ejected for at least %.0f s: %s", replica.name, wait_s, reason)
+        line = f"replica {replica.name!r} is ejected for at least {wait_s:.0f} s: {reason}"
+        events.tell(events.event("ejection", replica.name, line, "warning"))
 
     def _let_in(self, watch: _Watch, news: str) -> None:
         watch.link.replica.exclusions.pop(SLOW, None)
-        log.info("replica %r %s", watch.link.replica.name, news)
+        name = watch.link.replica.name
+        events.tell(events.event("ejection", name, f"replica {name!r} {news}"))
         self._traffic.dispatch()
 
     def _move_streams(self, watch: _Watch, now: float) -> None:

@@ -14,12 +14,14 @@ from backstay.config.schema import Config
 from backstay.config.schema import Replica as ReplicaConfig
 from backstay.engines.detect import DIALECTS, detect
 from backstay.engines.dialect import NotReady, Reply
+from backstay.gateway import events
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.upstream import Pool, explain
 from backstay.policy.replica import Replica
 from backstay.policy.scheduler import Scheduler
 from backstay.policy.stalls import StallRule
 from backstay.records.engine import Description, Load, ServedModel
+from backstay.records.event import Event, Level
 from backstay.records.status import ReplicaState
 from backstay.wire import http
 
@@ -85,7 +87,7 @@ class Watcher(Protocol):
 
     def note_poll(self, link: Link) -> None: ...
 
-    def hold_line(self, replica: Replica, level: int, line: str) -> None: ...
+    def hold(self, replica: Replica, news: Event) -> None: ...
 
 
 class Fleet:
@@ -138,12 +140,13 @@ class Fleet:
         for link in self.links.values():
             link.pool.sweep(now)
 
-    def tell(self, replica: Replica, level: int, line: str) -> None:
-        """Log a replica's failure or recovery, unless it turns out to be its whole domain's."""
+    def tell(self, replica: Replica, level: Level, line: str) -> None:
+        """Tell a replica's failure or recovery, unless it turns out to be its whole domain's."""
+        news = events.event("replica", replica.name, line, level)
         if replica.domains and self.watcher:
-            self.watcher.hold_line(replica, level, line)
+            self.watcher.hold(replica, news)
         else:
-            log.log(level, "%s", line)
+            events.tell(news)
 
     def hurry(self, now: float) -> None:
         """Requests are waiting: ask the replicas that might take more."""
@@ -263,7 +266,7 @@ class Fleet:
         if state != replica.state:
             link.outages += state in ("down", "loading")
             detail = reason or f"{link.engine}, {len(replica.models)} model(s)"
-            level = logging.INFO if state == "ready" else logging.WARNING
+            level: Level = "info" if state == "ready" else "warning"
             line = f"replica {replica.name!r} is {state}: {detail}"
             if replica.state == "unknown" and state == "ready":
                 log.info("%s", line)

@@ -1,22 +1,21 @@
 """Watches the failure domains: hurries their polls, and tells each outage in one line."""
 
-import logging
 import time
 from collections import deque
 from time import monotonic
 
+from backstay.gateway import events
 from backstay.gateway.fleet import Link
 from backstay.gateway.traffic import Traffic
 from backstay.policy.domains import Domain
 from backstay.policy.outages import STALL, News
 from backstay.policy.replica import Replica
+from backstay.records.event import Event
 from backstay.records.status import DomainStatus, Outage
 from backstay.records.verdict import Verdict
 
 _MUTE_S = 2.0
 _MOST_HELD_LINES = 4096
-
-log = logging.getLogger("backstay.gateway")
 
 
 class OutageWatch:
@@ -24,15 +23,15 @@ class OutageWatch:
         self._traffic = traffic
         self._outages = traffic.scheduler.outages
         self._swept_s = self._attentive_s = monotonic()
-        self._held: deque[tuple[Replica, int, str]] = deque(maxlen=_MOST_HELD_LINES)
+        self._held: deque[tuple[Replica, Event]] = deque(maxlen=_MOST_HELD_LINES)
         traffic.fleet.watcher = self
 
     def note_poll(self, link: Link) -> None:
         self._note(link, False, monotonic())
 
-    def hold_line(self, replica: Replica, level: int, line: str) -> None:
+    def hold(self, replica: Replica, news: Event) -> None:
         """Until it is known whether the news is of the replica or of its domain."""
-        self._held.append((replica, level, line))
+        self._held.append((replica, news))
         self._outages.note_change(monotonic())
 
     def sweep(self, now: float) -> None:
@@ -88,14 +87,18 @@ class OutageWatch:
     def _tell(self, news: News) -> None:
         outages = self._outages
         for domain, lost_s in news.back.items():
-            log.info("%s is back after %.0f s", domain, lost_s)
+            events.tell(
+                events.event("outage", domain.name, f"{domain} is back after {lost_s:.0f} s")
+            )
         for domain in news.lost:
             count, reason = len(outages.members[domain]), self._reason(domain)
-            log.warning("%s is lost, with its %d replica(s): %s", domain, count, reason)
+            line = f"{domain} is lost, with its {count} replica(s): {reason}"
+            since_s = time.time() - monotonic() + outages.told[domain]
+            events.tell(events.event("outage", domain.name, line, "warning", time_s=since_s))
         covered = outages.told.keys() | news.back.keys()
-        for replica, level, line in self._held:
+        for replica, held in self._held:
             if covered.isdisjoint(replica.domains):
-                log.log(level, "%s", line)
+                events.tell(held)
         self._held.clear()
 
     def _reason(self, domain: Domain) -> str:

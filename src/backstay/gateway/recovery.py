@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
-from backstay.gateway import endings, fallback, resume
+from backstay.gateway import endings, events, fallback, resume
 from backstay.gateway.attempt import Attempt
-from backstay.policy.poison import QUARANTINE_S
+from backstay.policy.poison import CRASHES, QUARANTINE_S
 from backstay.policy.retry import MOST_ATTEMPTS, SAME_REPLICA_PAUSE_S
 from backstay.records.verdict import Verdict
 
@@ -127,6 +127,7 @@ async def _retry_later(request: "Request", pause_s: float) -> None:
     may_be_poison = request.tries.may_be_poison
     if may_be_poison and crashes and await crashes.convict(traffic.fleet.links.values()):
         traffic.quarantine.add(request.tenant.name, request.call.body, monotonic())
+        _tell_quarantine(request)
         request.refuse(endings.quarantined(QUARANTINE_S))
         return
     if pause_s:
@@ -138,6 +139,15 @@ async def _retry_later(request: "Request", pause_s: float) -> None:
         request.reply.caller.end(failover.closing("length", request.input_tokens))
     else:
         _requeue(request)
+
+
+def _tell_quarantine(request: "Request") -> None:
+    tenant = request.tenant.name
+    line = (
+        f"a request of tenant {tenant!r} has brought down {CRASHES} replicas, "
+        f"and is refused for {QUARANTINE_S:.0f} s"
+    )
+    events.record(events.event("quarantine", tenant, line, "warning", request_id=request.id))
 
 
 def _requeue(request: "Request") -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -78,7 +77,7 @@ class Stalls:
         if has_stalled and any(attempt.could_move for attempt in waiting):
             reason = f"it made no token for {now - since_s:.1f} s"
             line = f"replica {link.replica.name!r} has stalled: {reason}"
-            self._traffic.fleet.tell(link.replica, logging.WARNING, line)
+            self._traffic.fleet.tell(link.replica, "warning", line)
             link.replica.exclusions[_SOURCE] = reason
             self._move(link, list(link.attempts), Verdict.STALLED, reason)
 
@@ -121,5 +120,5 @@ class Stalls:
                 watch.probe, watch.moved_s = None, monotonic()
                 if link.replica.exclusions.pop(_SOURCE, None):
                     line = f"replica {link.replica.name!r} makes tokens again"
-                    self._traffic.fleet.tell(link.replica, logging.INFO, line)
+                    self._traffic.fleet.tell(link.replica, "info", line)
                     self._traffic.dispatch()

@@ -1,13 +1,10 @@
 """Puts an operator's rollbacks in force, and says how each model's traffic is split."""
 
-import logging
-
+from backstay.gateway import events
 from backstay.policy.scheduler import Scheduler
 from backstay.policy.split import Split
 from backstay.records.advice import Rollback
 from backstay.records.status import SplitStatus, VersionStatus
-
-log = logging.getLogger("backstay.gateway")
 
 
 class Versions:
@@ -17,10 +14,11 @@ class Versions:
 
     def roll_back(self, rollbacks: dict[str, Rollback]) -> None:
         for model in self._rollbacks.keys() - rollbacks.keys():
-            log.info("model %r is no longer rolled back", model)
+            events.tell(events.event("reload", model, f"model {model!r} is no longer rolled back"))
         for model, rollback in rollbacks.items():
             if rollback != self._rollbacks.get(model):
-                log.info("model %r is rolled back to version %r", model, rollback.version)
+                line = f"model {model!r} is rolled back to version {rollback.version!r}"
+                events.tell(events.event("reload", model, line, time_s=rollback.since_s))
         self._rollbacks = rollbacks
         self._scheduler.roll_back({model: own.version for model, own in rollbacks.items()})
 

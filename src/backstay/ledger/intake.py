@@ -7,7 +7,16 @@ from pathlib import Path
 from sqlalchemy import Connection
 
 from backstay.backends.database import Database, Unusable
-from backstay.ledger import cost_totals, coverage, marks, requests, throughput, totals
+from backstay.ledger import (
+    cost_totals,
+    coverage,
+    events,
+    failovers,
+    marks,
+    requests,
+    throughput,
+    totals,
+)
 from backstay.records.request import Batch, RequestRecord
 from backstay.storage.journal_reader import JournalReader
 
@@ -17,6 +26,7 @@ _STEPS: tuple[Callable[[Connection, list[RequestRecord]], None], ...] = (
     totals.add,
     cost_totals.add,
     throughput.add,
+    failovers.add,
 )
 
 
@@ -45,6 +55,7 @@ def catch_up(database: Database, journal: Path, most_reads: int = 4096) -> bool:
 def take(connection: Connection, batches: list[Batch]) -> None:
     """A batch that the ledger has had before is skipped."""
     fresh = coverage.claim(connection, batches)
+    events.add(connection, (event for batch in fresh for event in batch.events))
     if records := [record for batch in fresh for record in batch.records]:
         for step in _STEPS:
             step(connection, records)

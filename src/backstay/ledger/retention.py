@@ -7,7 +7,7 @@ from sqlalchemy import Connection, delete, select
 
 from backstay.backends.database import Database, used_bytes
 from backstay.config.schema import Retention
-from backstay.ledger import cost_totals, coverage, marks, throughput
+from backstay.ledger import cost_totals, coverage, marks, throughput, timeline
 from backstay.ledger.tables import DAY_S, MINUTE_S, PERIODS_S, latencies, requests, spans, totals
 from backstay.ledger.totals import Measure
 
@@ -20,6 +20,7 @@ def prune(database: Database, config: Retention, now: float) -> bool:
     with database.writing() as connection:
         is_done = _prune_requests(connection, config, now)
         _prune_totals(connection, config, now)
+        timeline.prune(connection, now - config.keep_totals)
     return is_done
 
 

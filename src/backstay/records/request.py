@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from backstay.records.batch import Batch as Batch
 from backstay.records.verdict import Verdict
 
 Outcome = Literal["good", "bad", "cancelled", "unauthenticated", "malformed"]
@@ -94,14 +95,3 @@ class RequestRecord(Struct, array_like=True, gc=False):
         return [
             AttemptRecord(only.replica, only.verdict, *times, self.input_tokens, self.output_tokens)
         ]
-
-
-class Batch(Struct, gc=False):
-    """What one gateway process recorded over a span of time. An empty one shows that it lived."""
-
-    run: str  # names the process
-    number: int  # from 0, with none skipped unless it was lost
-    first_record: int  # how many records came before, lost ones too
-    from_s: float  # Unix time
-    until_s: float
-    records: list[RequestRecord]

@@ -8,13 +8,16 @@ import resource
 
 from msgspec.structs import replace
 
+from backstay.config.changes import changes
 from backstay.config.schema import Config
+from backstay.gateway import events
 from backstay.gateway.bugs import log_bug
 from backstay.gateway.service import Gateway
 from backstay.records.problem import Problem
 from backstay.records.status import GatewayStatus
 from backstay.runtime import link
 from backstay.runtime.lifeline import Lifeline, adopt
+from backstay.storage import segments
 from backstay.storage.journal_writer import JournalWriter, SegmentFiles
 from backstay.storage.state import StateFolder
 from backstay.storage.taints import TaintWriter
@@ -34,8 +37,15 @@ async def run(lifeline: Lifeline) -> None:
     _raise_descriptor_limit()
     state = StateFolder(config.state)
     files = SegmentFiles(state.journal, first=handoff.first_segment)
+    is_restart = any(n >= handoff.first_segment for n in segments.numbers(state.journal))
     files.mark_start()
     journal, taints = JournalWriter(files), TaintWriter(state.path)
+    events.recorder.set(journal.note)
+    if is_restart:
+        line = "the gateway process was restarted; any request that it had open is lost"
+        events.record(events.event("gateway", "", line, "warning"))
+    else:
+        events.record(events.event("gateway", "", "the gateway started"))
     gateway = Gateway(config, secret=handoff.secret, record=journal.append)
     gateway.canaries.record = taints.put
     gateway.advise(state.advice())  # before the first request, which may be waiting already
@@ -44,6 +54,11 @@ async def run(lifeline: Lifeline) -> None:
         now = gateway.status()
         warnings = [*now.warnings, *filter(None, (journal.fault, taints.fault))]
         return replace(now, records_lost=journal.lost, warnings=warnings)
+
+    def pardon(fingerprint: str) -> None:
+        gateway.pardon(fingerprint)
+        line = f"an operator cleared request {fingerprint} from quarantine"
+        events.record(events.event("quarantine", "", line))
 
     async def hurry_when_told() -> None:
         await lifeline.told_to_hurry()
@@ -60,6 +75,8 @@ async def run(lifeline: Lifeline) -> None:
                 log_bug(error)
                 lifeline.report("a fault in the gateway; see serve's log, and restart serve")
             else:
+                changed = ", ".join(changes(config, new)) or "no key has changed"
+                events.record(events.event("reload", "", f"the config was reloaded: {changed}"))
                 config = new
                 lifeline.report()
 
@@ -70,11 +87,12 @@ async def run(lifeline: Lifeline) -> None:
     lifeline.report()
 
     async with asyncio.TaskGroup() as tasks:
-        answering = tasks.create_task(link.answer(link_end, status, gateway.advise, gateway.pardon))
+        answering = tasks.create_task(link.answer(link_end, status, gateway.advise, pardon))
         beating = tasks.create_task(journal.beat())
         reloading = tasks.create_task(reload_when_told())
         await lifeline.told_to_stop()
         journal.note_port_closed()
+        events.record(events.event("gateway", "", "the gateway was told to stop"))
         reloading.cancel()
         hurrying = tasks.create_task(hurry_when_told())
         await gateway.stop(config.shutdown_grace)

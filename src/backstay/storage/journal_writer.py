@@ -8,10 +8,12 @@ import queue
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from backstay.records.event import Event
 from backstay.records.request import Batch, RequestRecord
 from backstay.storage import segments
 
@@ -19,6 +21,7 @@ BATCH_S = 0.2
 HEARTBEAT_S = 1.0
 FROZEN_S = 5.0  # a longer silence is time in which the gateway served nobody
 FRAME_RECORDS = 2048
+FRAME_EVENTS = 2048
 BACKLOG_BYTES = 16 * 2**20
 SEGMENT_BYTES = 8 * 2**20
 TOTAL_BYTES = 256 * 2**20
@@ -112,6 +115,8 @@ class JournalWriter:
         self._backlog_bytes = backlog_bytes
         self._loop = asyncio.get_running_loop()
         self._batch: list[RequestRecord] = []
+        self._events: list[Event] = []
+        self._events_left_out = 0
         self._frames: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
         self._run, self._number, self._appended = secrets.token_hex(8), 0, 0
         self._from_s, self._is_serving = time.time(), True
@@ -132,6 +137,15 @@ class JournalWriter:
             self._loop.call_later(BATCH_S, self.flush)
         self._batch.append(record)
 
+    def note(self, event: Event) -> None:
+        """It is written with the next records, or as soon if there are none."""
+        if not self._events:
+            self._loop.call_later(BATCH_S, self.flush)
+        if len(self._events) < FRAME_EVENTS:
+            self._events.append(event)
+        else:
+            self._events_left_out += 1
+
     async def beat(self) -> None:
         """Write even with no traffic, so that a silent journal means a gateway that is down."""
         while True:
@@ -148,6 +162,8 @@ class JournalWriter:
         batch, self._batch = self._batch, []
         for start in range(0, len(batch), FRAME_RECORDS):
             self._enqueue(batch[start : start + FRAME_RECORDS])
+        if self._events:
+            self._enqueue([], self._take_events())
 
     def close(self, timeout_s: float) -> bool:
         """Write what is left, and say whether the disk answered in time. This blocks."""
@@ -157,11 +173,21 @@ class JournalWriter:
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
-    def _enqueue(self, records: list[RequestRecord]) -> None:
+    def _take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        if self._events_left_out:
+            text = f"{self._events_left_out:,} more events came at once, and are left out"
+            events.append(Event(time.time(), "gateway", "", text, "warning"))
+            self._events_left_out = 0
+        return events
+
+    def _enqueue(self, records: list[RequestRecord], events: Sequence[Event] = ()) -> None:
         until_s = max(time.time(), self._from_s) if self._is_serving else self._from_s
         if until_s - self._from_s > FROZEN_S:
             self._from_s = until_s
-        batch = Batch(self._run, self._number, self._appended, self._from_s, until_s, records)
+        batch = Batch(
+            self._run, self._number, self._appended, self._from_s, until_s, records, list(events)
+        )
         try:
             payload = msgspec.msgpack.encode(batch)
         except (UnicodeError, OverflowError):
