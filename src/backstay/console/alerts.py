@@ -213,7 +213,8 @@ class AlertsFeature:
 def _events(alert: Alert) -> Iterator[tuple[str, Event]]:
     if alert.recipient == HEARTBEAT:
         return
-    what = f"{alert.severity} {alert.name}" + (f" of {alert.objective}" * bool(alert.objective))
+    what = f"{'alert' if alert.severity == 'none' else alert.severity} {alert.name}"
+    what += f" of {alert.objective}" if alert.objective else ""
     fired, ended = one_line(f"{what} fired: {alert.summary}"), one_line(f"{what} is resolved")
     yield alert.id, Event(alert.started_s, "alert", alert.name, fired, "warning")
     if alert.resolved_s is not None:

@@ -3,12 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
 
 from backstay.records.event import Event, Kind, Level, one_line
 
-# Set before a gateway is built. Its tasks and connections inherit it.
-recorder: ContextVar[Callable[[Event], None] | None] = ContextVar("recorder", default=None)
+# Like the log, it is one for the whole process, which sets it before its gateway is built.
+recorder: Callable[[Event], None] | None = None
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING}
 _log = logging.getLogger("backstay.gateway")
@@ -34,6 +33,6 @@ def tell(news: Event) -> None:
 
 def record(news: Event) -> None:
     """For news that needs no line in the gateway's log."""
-    if keep := recorder.get():
+    if recorder is not None:
         subject, text = one_line(news.subject), one_line(news.text)
-        keep(Event(news.time_s, news.kind, subject, text, news.level, news.request_id))
+        recorder(Event(news.time_s, news.kind, subject, text, news.level, news.request_id))

@@ -40,7 +40,7 @@ async def run(lifeline: Lifeline) -> None:
     is_restart = any(n >= handoff.first_segment for n in segments.numbers(state.journal))
     files.mark_start()
     journal, taints = JournalWriter(files), TaintWriter(state.path)
-    events.recorder.set(journal.note)
+    events.recorder = journal.note
     if is_restart:
         line = "the gateway process was restarted; any request that it had open is lost"
         events.record(events.event("gateway", "", line, "warning"))
