@@ -75,8 +75,7 @@ async def run(lifeline: Lifeline) -> None:
                 log_bug(error)
                 lifeline.report("a fault in the gateway; see serve's log, and restart serve")
             else:
-                changed = ", ".join(changes(config, new)) or "no key has changed"
-                events.record(events.event("reload", "", f"the config was reloaded: {changed}"))
+                _note_reload(config, new)
                 config = new
                 lifeline.report()
 
@@ -102,6 +101,15 @@ async def run(lifeline: Lifeline) -> None:
     if not journal.close(FLUSH_S):
         _log.warning("the disk did not take the journal's last records within %g s", FLUSH_S)
     taints.close(TAINTS_FLUSH_S)
+
+
+def _note_reload(old: Config, new: Config) -> None:
+    line = "the config was reloaded"
+    try:
+        line += f": {', '.join(changes(old, new)) or 'no key has changed'}"
+    except Exception as error:  # it must not end the requests
+        log_bug(error)
+    events.record(events.event("reload", "", line))
 
 
 def _raise_descriptor_limit() -> None:
