@@ -14,6 +14,8 @@ limits:
   per_user_concurrency: 4    # one user's fifth request at once gets 429
   per_session_turns: 50
 
+failover: {stall_timeout: 2s}  # well under the short lane's timeout, so that its requests can move
+
 # A prompt takes the smallest lane that fits it. Each lane queues 256 requests by default.
 lanes:
   - {name: short, max_input_tokens: 2048, concurrency: 16, timeout: 8s}

@@ -47,7 +47,9 @@ def follow(config, path):
         path.write_text(json.dumps(config))
         http.post("/api/reload").raise_for_status()
         http.post("/api/alerts/test").raise_for_status()
-        wait_until(lambda: told("reload"))
+        path.write_text(json.dumps(config | {"tenants": {"acme": {"keys": [KEY], "rate": KEY}}}))
+        os.kill(served.pid, signal.SIGHUP)
+        wait_until(lambda: len(told("reload")) == 2)
 
         os.kill(control_pid := served.control_pid, signal.SIGSTOP)
         try:
@@ -68,7 +70,9 @@ def follow(config, path):
             reply.headers["x-request-id"]
         ]
         assert [event["subject"] for event in told("drain")] == ["b"]
-        assert told("reload")[0]["text"] == "the config was reloaded: replicas.b.api_key changed"
+        refused, reloaded = told("reload")
+        assert refused["level"] == "warning" and "tenants.acme.rate" in refused["text"]
+        assert reloaded["text"] == "the config was reloaded: replicas.b.api_key changed"
         tests = [event for event in told("alert") if "a test of alert delivery" in event["text"]]
         assert len(tests) == 1
         whole = http.get("/api/timeline").text

@@ -41,3 +41,7 @@ def test_a_fleet_too_large_to_simulate_is_refused():
 
 def test_the_config_can_name_every_drill():
     assert tuple(DRILLS) == get_args(DrillName)
+
+
+def test_a_cold_standby_is_left_out():
+    assert list(Layout(fleet({}, {"cold_standby": True}), is_shrunk=True).replicas) == ["r0"]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from backstay.records.advice import Advice, Drain
+from tests.support.tails import arrivals
 from tests.support.virtual import run
 
 TENANTS = {"high": {"keys": ["high"], "priority": "high"}, "normal": {"keys": ["normal"]}}
@@ -136,5 +137,17 @@ def test_an_answer_that_is_kept_until_whole_outruns_a_rolling_restart(stream):
             await sim.start()
         await reply
         assert outcomes(gateway) == {"good"} and len(gateway.verdicts()) == 5
+
+    run(scenario)
+
+
+def test_a_hang_is_found_although_requests_expire_before_the_stall_timeout():
+    async def scenario(lab):
+        sims = [await lab.sim() for _ in range(2)]
+        gateway = await lab.gateway(*sims, limits={"request_timeout": 4})
+        await arrivals(lab, gateway, 4, 3, stream=True)
+        sims[0].set_fault("livelock")
+        await arrivals(lab, gateway, 4, 13, stream=True)
+        assert "stall" in gateway.status().replicas[0].exclusions
 
     run(scenario)

@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 
 from backstay.cli import timeline as command
 from backstay.config.schema import Retention
-from backstay.ledger import events, retention
+from backstay.ledger import drills, events, retention
 from backstay.ledger import timeline as stored
 from backstay.ledger.store import ledger_in
+from backstay.records.drill import DrillResult
 from backstay.records.event import Event
 from backstay.records.problem import Problem
 from backstay.records.request import AttemptRecord
@@ -82,6 +83,14 @@ def test_the_window_and_limit_choose_the_newest_and_a_repeated_event_is_kept_onc
     for window, limit in (("soon", 1), ("-1h", 1), ("1h", 0), ("1h", 1001)):
         with pytest.raises(Problem, match=r"^(window|limit): "):
             read(ledger, window, limit)
+
+
+def test_the_drills_of_the_window_are_on_it(ledger):
+    with ledger.writing() as connection:
+        for ago_s in (100, 10):
+            drills.store(connection, DrillResult(NOW_S - ago_s, "hang", "staging", False, 40, 2))
+    text = "staging drill hang failed: 2 of 40 answers lost"
+    assert read(ledger, "1m") == [Event(NOW_S - 10, "drill", "hang", text, "warning")]
 
 
 def test_retention_removes_the_old_and_the_surplus(ledger, monkeypatch):

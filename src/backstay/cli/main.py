@@ -25,6 +25,7 @@ from backstay.cli import (
     slo_rules,
     status,
     tainted,
+    timeline,
 )
 from backstay.records.problem import Problem
 
@@ -61,7 +62,7 @@ app.command(epilog=reload.EXAMPLE)(reload.reload)
 app.command(epilog=rollback.EXAMPLE)(rollback.rollback)
 app.command(epilog=quarantine.EXAMPLE)(quarantine.quarantine)
 app.command(epilog=tainted.EXAMPLE)(tainted.tainted)
-for module in (slo, slo_rules, alerts, requests, cost, feedback, plan, drill):
+for module in (slo, slo_rules, alerts, requests, cost, feedback, timeline, plan, drill):
     module.register(app)
 app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=replay.EXAMPLE)(replay.replay)

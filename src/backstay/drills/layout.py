@@ -40,7 +40,9 @@ class Layout:
                 f"{len(config.replicas)}; drill a copy that keeps a few in each zone"
             )
         self.config = config
-        self.replicas = {own.label: own for own in config.replicas}
+        self.replicas = {own.label: own for own in config.replicas if not own.cold_standby}
+        if not self.replicas:
+            raise Problem("every replica is a cold standby; a drill needs one that runs")
         self.slots = {
             name: own.max_concurrency or _USUAL_SLOTS for name, own in self.replicas.items()
         }

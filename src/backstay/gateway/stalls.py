@@ -22,6 +22,7 @@ _SOURCE = "stall"
 class _Watch:
     def __init__(self) -> None:
         self.moved_s = -math.inf  # when its engine last showed that it runs
+        self.held_s = math.inf  # since when it has always held a request
         self.steps: int | None = None
         self.probe: asyncio.Task[None] | None = None
         self.model = ""  # that the probe asks for
@@ -40,6 +41,8 @@ class Stalls:
         for link in list(self._traffic.fleet.links.values()):
             if link.attempts or _SOURCE in link.replica.exclusions:
                 self._look_at(link, self._watches.setdefault(link, _Watch()), now)
+            elif watch := self._watches.get(link):
+                watch.held_s = math.inf
 
     def note_down(self, link: Link) -> None:
         """Streams that still flow stay: an engine that is stopping closes its port first."""
@@ -57,6 +60,7 @@ class Stalls:
         timeout_s = self._traffic.config.failover.stall_timeout
         if link.load.steps not in (None, watch.steps):
             watch.steps, watch.moved_s = link.load.steps, link.polled_s
+        held_s, watch.held_s = watch.held_s, math.inf
         if _SOURCE in link.replica.exclusions:
             self._keep_probing(link, watch, timeout_s)
             self._move(link, list(link.attempts), Verdict.STALLED, link.replica.exclusions[_SOURCE])
@@ -65,7 +69,9 @@ class Stalls:
         waiting = [a for a in link.attempts if not a.is_paused and a.api.output_fields]
         if not waiting:
             return
-        since_s = max(link.heard_s, watch.moved_s, min(attempt.began_s for attempt in waiting))
+        # Requests may time out or leave sooner than a stall is judged, and the silence goes on.
+        watch.held_s = min(held_s, *(attempt.began_s for attempt in waiting))
+        since_s = max(link.heard_s, watch.moved_s, watch.held_s)
         if now - since_s < timeout_s / 2:
             return
         silence = self._describe(link, list(link.attempts), since_s, timeout_s, now)
@@ -86,11 +92,12 @@ class Stalls:
     ) -> Silence:
         halfway_s = since_s + timeout_s / 2
         counter_stands = link.load.steps is not None and link.polled_s >= halfway_s
+        late_s = max(since_s, min(attempt.began_s for attempt in attempts)) + timeout_s / 2
         return Silence(
             since_s=since_s,
             # A prompt that came well after the silence began cannot be its cause.
             prompt_tokens=sum(
-                a.prompt_tokens for a in attempts if not a.tokens and a.began_s < halfway_s
+                a.prompt_tokens for a in attempts if not a.tokens and a.began_s < late_s
             ),
             # An engine may keep a tool call to itself until it is whole.
             was_streaming=any(a.tokens and not (a.is_paused or a.has_tools) for a in attempts),

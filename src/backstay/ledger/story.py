@@ -58,6 +58,7 @@ class Story(Struct):
     client_retry: int
     observed: list[str]
     trace_id: str  # the caller's
+    drill: bool  # a staging drill sent it
 
 
 def story(r: RequestRecord) -> Story:
@@ -99,6 +100,7 @@ def story(r: RequestRecord) -> Story:
         client_retry=r.client_retry,
         observed=r.observed,
         trace_id=r.traceparent[3:35],
+        drill=r.drill,
     )
 
 

@@ -5,8 +5,9 @@ from operator import attrgetter
 from sqlalchemy import Connection, delete, select
 
 from backstay.config.values import parse_duration
-from backstay.ledger import events, failovers
-from backstay.records.event import Event
+from backstay.ledger import drills, events, failovers
+from backstay.records.drill import DrillResult
+from backstay.records.event import Event, one_line
 from backstay.records.problem import Problem
 
 MOST_SHOWN = 1000
@@ -22,6 +23,7 @@ def timeline(connection: Connection, window: str, limit: int, now: float) -> lis
     if not 0 < limit <= MOST_SHOWN:
         raise Problem(f"limit: write a number from 1 to {MOST_SHOWN}")
     found = events.recent(connection, from_s, limit) + failovers.recent(connection, from_s, limit)
+    found += (_of_drill(d) for d in drills.recent(connection, limit) if d.time_s >= from_s)
     return sorted(found, key=attrgetter("time_s"), reverse=True)[:limit]
 
 
@@ -32,3 +34,14 @@ def prune(connection: Connection, kept_s: float) -> None:
             select(time_s).order_by(time_s.desc()).offset(MOST_KEPT).limit(1)
         )
         connection.execute(delete(table).where(time_s <= max(kept_s, surplus_s or kept_s)))
+
+
+def _of_drill(drill: DrillResult) -> Event:
+    text = (
+        f"{drill.target} drill {drill.name} {'passed' if drill.passed else 'failed'}: "
+        f"{drill.answers_lost:,} of {drill.answers:,} answers lost"
+    )
+    if drill.recover_s is not None:
+        text += f", recovered in {drill.recover_s:.1f} s"
+    text = one_line("; ".join([text, *drill.failures]))
+    return Event(drill.time_s, "drill", drill.name, text, "info" if drill.passed else "warning")

@@ -86,7 +86,9 @@ async def run(lifeline: Lifeline) -> None:
     lifeline.report()
 
     async with asyncio.TaskGroup() as tasks:
-        answering = tasks.create_task(link.answer(link_end, status, gateway.advise, pardon))
+        answering = tasks.create_task(
+            link.answer(link_end, status, gateway.advise, pardon, events.record)
+        )
         beating = tasks.create_task(journal.beat())
         reloading = tasks.create_task(reload_when_told())
         await lifeline.told_to_stop()

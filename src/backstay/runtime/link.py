@@ -13,11 +13,13 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from backstay.records.advice import Advice
+from backstay.records.event import Event
 from backstay.records.status import GatewayStatus
 
 ANSWER_S = 2.0
 MAX_MESSAGE_BYTES = 16 * 2**20
 _PARDON = b"pardon "
+_EVENT = b"event "
 
 _log = logging.getLogger("backstay.link")
 
@@ -31,12 +33,15 @@ async def answer(
     status: Callable[[], GatewayStatus],
     advise: Callable[[Advice], None] | None = None,
     pardon: Callable[[str], None] | None = None,
+    record: Callable[[Event], None] | None = None,
 ) -> None:
     """The gateway's side: take any advice that a call brings, and answer with the status."""
 
     async def reply(message: bytes) -> bytes:
         if message.startswith(_PARDON) and pardon:
             pardon(message.removeprefix(_PARDON).decode(errors="replace"))
+        elif message.startswith(_EVENT) and record:
+            record(msgspec.json.decode(message.removeprefix(_EVENT), type=Event))
         elif message and advise:
             advise(msgspec.json.decode(message, type=Advice))
         return msgspec.json.encode(status())
@@ -54,6 +59,11 @@ async def ask(
 async def ask_pardon(end: socket.socket, fingerprint: str) -> GatewayStatus | None:
     """Take a request out of quarantine. It is no advice, since a restart forgets them all."""
     return _status(await call(end, _PARDON + fingerprint.encode(errors="replace"), ANSWER_S))
+
+
+async def tell(end: socket.socket, event: Event) -> None:
+    """For the timeline. Only the gateway writes the journal."""
+    await call(end, _EVENT + msgspec.json.encode(event), ANSWER_S)
 
 
 def _status(reply: bytes) -> GatewayStatus | None:

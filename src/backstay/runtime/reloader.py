@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from backstay.config.changes import changes, refuse_fixed
 from backstay.config.schema import Config
 from backstay.config.warnings import weak_settings
+from backstay.records.event import Event, one_line
 from backstay.records.problem import Problem
 from backstay.records.reload import Reloaded
 from backstay.runtime import link
@@ -40,7 +42,9 @@ class Reloader:
 
         await link.take_calls(end, reply)
 
-    async def run(self, apply: Callable[[Config], Awaitable[None]]) -> None:
+    async def run(
+        self, apply: Callable[[Config], Awaitable[None]], to_gateway: socket.socket
+    ) -> None:
         """`apply` raises a Problem if it has changed nothing."""
         while True:
             await self._wanted.wait()
@@ -55,6 +59,9 @@ class Reloader:
             except Exception:
                 _log.exception("could not reload")
                 outcome.set_result(Reloaded(problem="a fault in Backstay; see serve's log"))
+            if refusal := outcome.result().problem:
+                text = one_line(f"a reload was refused, and the old config is in use: {refusal}")
+                await link.tell(to_gateway, Event(time.time(), "reload", "", text, "warning"))
 
     async def _reload(self, apply: Callable[[Config], Awaitable[None]]) -> Reloaded:
         if self._load is None:

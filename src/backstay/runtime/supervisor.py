@@ -62,7 +62,7 @@ class Supervisor:
             controlling = asyncio.create_task(control.run())
             stopped = asyncio.create_task(self._stop.wait())
             apply = functools.partial(self._apply, state, gateway, control)
-            reloading = asyncio.create_task(self.reloader.run(apply))
+            reloading = asyncio.create_task(self.reloader.run(apply, control_end))
             answering = asyncio.create_task(self.reloader.answer(reload_end))
             try:
                 either: list[asyncio.Future[Any]] = [gateway.started, stopped]
