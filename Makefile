@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Real components that `make` installs, and that a user's own copy on PATH overrides.
 export PATH := $(PATH):$(CURDIR)/.tools/llamacpp/bin
 
-.PHONY: setup llamacpp prometheus demo demo-real test test-long lint format lock
+.PHONY: setup llamacpp prometheus chromium demo demo-real test test-long lint format lock
 
 setup: $(READY)
 
@@ -34,6 +34,9 @@ llamacpp:
 
 prometheus:
 	@bash .ci/install-prometheus
+
+chromium:
+	@bash .ci/install-chromium
 
 test: $(READY)
 	$(BIN)/pytest

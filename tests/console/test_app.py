@@ -120,14 +120,14 @@ async def test_the_openapi_schemas_name_exactly_the_keys_that_are_sent(admin):
             for item in value:
                 check(item, schema["items"])
 
-    assert replies.keys() == {"/", "/healthz", "/metrics", "/api/status"}
+    assert replies.keys() == {"/api/", "/healthz", "/metrics", "/api/status"}
     for path, reply in replies.items():
         content = spec["paths"][path]["get"]["responses"][str(reply.status_code)]["content"]
         schema = content[reply.headers["content-type"].partition(";")[0]]["schema"]
         if path in ("/healthz", "/api/status"):
             assert "$ref" in schema
             check(reply.json(), schema)
-        assert path in replies["/"].text
+        assert path in replies["/api/"].text
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,9 @@ async def test_loopback_needs_no_token_but_a_known_host_and_origin(admin, header
         assert (await http.get("/api/status", headers=headers)).status_code == status
 
 
-@pytest.mark.parametrize("path", ["/", "/healthz", "/metrics", "/api/status", "/api/openapi.json"])
+@pytest.mark.parametrize(
+    "path", ["/api/", "/healthz", "/metrics", "/api/status", "/api/openapi.json"]
+)
 async def test_another_address_needs_the_token(admin, path):
     async with admin(listen="0.0.0.0:8081") as http:
         for wrong in (b"", b"Bearer", b"Bearer wrong", b"Bearer \xff", f"Basic {TOKEN}".encode()):

@@ -27,7 +27,7 @@ class Engine(StrEnum):
 
 def demo(
     engine: Annotated[
-        Engine, typer.Option(help="Three simulated replicas, or two real llama.cpp servers.")
+        Engine, typer.Option(help="Six simulated replicas, or two real llama.cpp servers.")
     ] = Engine.SIM,
     model: Annotated[
         Path | None,
@@ -89,7 +89,8 @@ async def _watch(running: "Demo") -> None:
         f"{running.fleet.about}\n"
         f"A prompt may have {limits['max_input_tokens']:,} tokens, and a user "
         f"{limits['per_user_concurrency']} requests at once.\n\n"
-        f"gateway  {running.url}\nadmin    http://{running.admin}\n\n"
+        f"gateway  {running.url}\nadmin    http://{running.admin}\nconsole  {running.console}\n\n"
+        f"Open the console to watch. Its link holds the admin token, so Drain works there.\n"
         f"Try these in another terminal. Ctrl-C stops the demo.\n\n"
         f"{running.curl}\n\n{running.status_command}\n"
     )
@@ -117,6 +118,7 @@ async def _watch_as_json(running: "Demo") -> None:
         "simulated": running.fleet.simulated,
         "gateway": running.url,
         "admin": f"http://{running.admin}",
+        "console": running.console,
         "curl": running.curl,
     }
     typer.echo(msgspec.json.encode(start))
@@ -130,7 +132,7 @@ def _table(running: "Demo") -> Table:
     title = "What callers got" + (", from simulated replicas" if running.fleet.simulated else "")
     table = Table(title=title, title_justify="left", box=None, pad_edge=False)
     if running.fleet.outages:
-        table.caption = f"Replicas killed in mid-answer so far: {running.fleet.outages.kills}"
+        table.caption = f"Replicas killed so far: {running.fleet.outages.kills}"
         table.caption_justify = "left"
     table.add_column("Caller")
     table.add_column("Answered", justify="right")

@@ -20,7 +20,7 @@ from backstay.config.schema import Config
 from backstay.console.adviser import Adviser
 from backstay.console.control import Control
 from backstay.console.follower import Follower
-from backstay.console.guard import Refusal, refusal
+from backstay.console.guard import Refusal, is_public, refusal
 from backstay.console.metrics import Scrape, collected
 from backstay.console.queues import Queues
 from backstay.console.replies import (
@@ -65,11 +65,11 @@ def admin_app(
         redoc_url=None,
         responses={
             401: documented(ErrorReply, "The admin token is needed."),
-            403: documented(ErrorReply, "The Host or Origin is not allowed."),
+            403: documented(ErrorReply, "The Host, Origin or token may not do this."),
         },
     )
 
-    @app.get("/", response_class=PlainTextResponse)
+    @app.get("/api/", response_class=PlainTextResponse)
     async def index() -> str:
         """The routes of this port."""
         lines = [
@@ -193,7 +193,7 @@ def admin_app(
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. GET / lists the routes."
+        message = f"{error.detail}. GET /api/ lists the routes."
         return error_reply(Refusal(error.status_code, "invalid_request", message), error.headers)
 
     # FastAPI describes only Pydantic models, so msgspec describes its own structs.
@@ -201,7 +201,8 @@ def admin_app(
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        refused = refusal(config, scope["method"], Headers(scope=scope))
+        method, headers = scope["method"], Headers(scope=scope)
+        refused = None if is_public(method, scope["path"]) else refusal(config, method, headers)
         challenge = {"www-authenticate": "Bearer"} if refused and refused.status == 401 else None
         await (error_reply(refused, challenge) if refused else app)(scope, receive, send)
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlencode
 
 import httpx
 
@@ -33,6 +34,12 @@ class Demo:
     admin: Address
     fleet: Fleet
     callers: Callers
+    token: str  # the admin token, which ends with the demo
+
+    @property
+    def console(self) -> str:
+        """A browser keeps the fragment to itself, so the token is in no request line."""
+        return f"http://{self.admin}/#{urlencode({'token': self.token})}"
 
     @property
     def curl(self) -> str:
@@ -107,7 +114,8 @@ async def _serving(
             done, _ = await asyncio.wait([serving, ready], return_when=asyncio.FIRST_COMPLETED)
             await done.pop()
             callers = Callers(url, fleet.model, fleet.habits)
-            yield Demo(url, ports.reachable(supervisor.config.admin.listen), fleet, callers)
+            own = supervisor.config.admin
+            yield Demo(url, ports.reachable(own.listen), fleet, callers, own.token or "")
         finally:
             ready.cancel()
             supervisor.stop()

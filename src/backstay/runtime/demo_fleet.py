@@ -21,27 +21,40 @@ from backstay.sim.settings import SimSettings
 
 MODEL = "demo"
 LOAD_S = 300.0
-FIRST_KILL_S, DEAD_S, BETWEEN_KILLS_S = 2.0, 3.0, 10.0
+FIRST_KILL_S, DEAD_S, BETWEEN_KILLS_S = 6.0, 10.0, 10.0
+# Each simulated zone has a node for each engine.
+ZONES = {"a": ("vllm", "sglang"), "b": ("vllm", "llamacpp"), "c": ("sglang", "llamacpp")}
 
 
 class Outages:
-    """Kills one simulated replica after another in mid-answer, and starts each again."""
+    """Kills a simulated replica in mid-answer, then a whole zone, and starts each again."""
 
-    def __init__(self, servers: list[SimServer]) -> None:
-        self._servers = servers
+    def __init__(self, zones: list[list[SimServer]]) -> None:
+        self._zones = zones
         self.kills = 0
 
     async def run(self) -> None:
         await asyncio.sleep(FIRST_KILL_S)
-        for server in itertools.cycle(self._servers):
-            made = server.stats().generated_tokens
-            while not (server.stats().running and server.stats().generated_tokens > made + 8):
-                await asyncio.sleep(0.02)
-            await server.kill()
-            self.kills += 1
+        for turn, zone in enumerate(itertools.cycle(self._zones)):
+            busy = await _in_mid_answer(zone)
+            victims = zone if turn % 2 else [busy]
+            await asyncio.gather(*(server.kill() for server in victims))
+            self.kills += len(victims)
             await asyncio.sleep(DEAD_S)
-            await server.start()
+            await asyncio.gather(*(server.start() for server in victims))
             await asyncio.sleep(BETWEEN_KILLS_S)
+
+
+async def _in_mid_answer(servers: list[SimServer]) -> SimServer:
+    made = {server: server.stats().generated_tokens for server in servers}
+    while True:
+        await asyncio.sleep(0.02)
+        for server in servers:
+            stats = server.stats()
+            if not stats.running:
+                made[server] = stats.generated_tokens
+            elif stats.generated_tokens > made[server] + 8:
+                return server
 
 
 @dataclass(frozen=True)
@@ -61,17 +74,25 @@ Starter = Callable[[Path], contextlib.AbstractAsyncContextManager[Fleet]]
 @contextlib.asynccontextmanager
 async def simulated(folder: Path) -> AsyncIterator[Fleet]:
     async with contextlib.AsyncExitStack() as running:
-        replicas, servers = [], []
-        for engine in ("vllm", "sglang", "llamacpp"):
-            server = SimServer(SimSettings(engine=engine, model=MODEL, slots=8))
-            servers.append(await running.enter_async_context(server))
-            replicas.append({"name": f"sim-{engine}", "url": server.url})
+        replicas: list[dict[str, object]] = []
+        zones: dict[str, list[SimServer]] = {zone: [] for zone in ZONES}
+        for zone, engines in ZONES.items():
+            for number, engine in enumerate(engines, 1):
+                server = SimServer(SimSettings(engine=engine, model=MODEL, slots=8))
+                zones[zone].append(await running.enter_async_context(server))
+                place = {"region": "eu", "zone": f"dc-{zone}", "node": f"gpu-{zone}{number}"}
+                replicas.append({"name": f"sim-{zone}{number}", "url": server.url, **place})
         yield Fleet(
-            about="The three replicas are simulated: no model runs, and their answers are filler.",
+            about="The six replicas are simulated: no model runs, and their answers are filler.",
             simulated=True,
-            outages=Outages(servers),
+            outages=Outages(list(zones.values())),
             config={
                 "replicas": replicas,
+                "slos": [
+                    {"name": "completion", "target": 0.999},
+                    {"name": "prompt", "kind": "first_token", "threshold": "2s", "target": 0.95},
+                ],
+                "costs": {"gpu_hour": 2, "prices": [{"model": MODEL, "input": 1, "output": 4}]},
                 "limits": {
                     "max_input_tokens": 8192,
                     "max_output_tokens": 1024,
@@ -83,7 +104,7 @@ async def simulated(folder: Path) -> AsyncIterator[Fleet]:
                 ],
             },
             habits=[
-                Habit("ordinary users", words=20, answer_tokens=32, pause_s=1, users=4),
+                Habit("ordinary users", words=20, answer_tokens=64, pause_s=1, users=8),
                 Habit("long prompts", words=4000, answer_tokens=32, pause_s=4, users=2),
                 Habit("oversized prompt", words=120_000, answer_tokens=32, pause_s=7, start_s=1),
                 Habit("greedy user", words=20, answer_tokens=64, pause_s=9, at_once=20, start_s=2),
