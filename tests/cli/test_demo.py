@@ -57,6 +57,9 @@ def test_only_the_misbehaving_callers_are_refused_and_ctrl_c_leaves_nothing(tmp_
         wait_until(everyone_was_heard)
         engines = {replica["engine"] for replica in status()["gateway"]["replicas"]}
         reply = curl(start["curl"])
+        page, _, token = start["console"].partition("#token=")
+        bearer = {"authorization": f"Bearer {token}"}
+        assert httpx.get(f"{page}api/access", headers=bearer, trust_env=False).json()["may_change"]
         os.killpg(process.pid, signal.SIGINT)
         out, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (0, "")
@@ -111,3 +114,16 @@ def test_the_real_demo_answers_its_curl_line_and_its_servers_die_with_it(tmp_pat
     assert reply.headers["x-backstay-replica"].startswith("llama-")
     wait_until(lambda: all(map(has_exited, family)))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.long
+def test_the_timeline_tells_of_a_resumed_answer_and_a_lost_zone_within_a_minute(tmp_path):
+    with demo(tmp_path, "--json") as process:
+        url = json.loads(process.stdout.readline())["admin"] + "/api/timeline"
+
+        def is_told():
+            events = httpx.get(url, timeout=60, trust_env=False).json()
+            is_lost = any(e["kind"] == "outage" and "zone" in e["text"] for e in events)
+            return is_lost and any(e["request_id"] for e in events)
+
+        wait_until(is_told)

@@ -1,6 +1,7 @@
 """The demo's callers, and a count of what each kind of them got."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import statistics
@@ -26,6 +27,7 @@ class Habit:
     users: int = 1
     at_once: int = 1  # requests from each user
     start_s: float = 0.0
+    reports_one_in: int = 0  # of its answers, as wrong; 0 for none
 
 
 class Result(Struct):
@@ -47,6 +49,7 @@ class _Seen:
 class Callers:
     def __init__(self, url: str, model: str, habits: list[Habit]) -> None:
         self._url = f"{url}/v1/chat/completions"
+        self._feedback_url = f"{url}/v1/feedback"
         self._model = model
         self._seen = {habit: _Seen() for habit in habits}
         self._numbers = itertools.count()
@@ -102,6 +105,10 @@ class Callers:
         seen.resumed += resumed
         if first_token_at_s is not None:
             seen.first_token_s.append(first_token_at_s - began_s)
+        if habit.reports_one_in and seen.answered % habit.reports_one_in == 0:
+            report = {"request_id": reply.headers["x-request-id"], "category": "wrong_answer"}
+            with contextlib.suppress(httpx.HTTPError):
+                await http.post(self._feedback_url, json=report)
 
 
 async def _read(reply: httpx.Response) -> tuple[str, float | None, bool]:

@@ -22,7 +22,7 @@ from backstay.sim.settings import SimSettings
 MODEL = "demo"
 LOAD_S = 300.0
 FIRST_KILL_S, DEAD_S, BETWEEN_KILLS_S = 6.0, 10.0, 10.0
-# Each simulated zone has a node for each engine.
+# The engines of each simulated zone, each on a node of its own.
 ZONES = {"a": ("vllm", "sglang"), "b": ("vllm", "llamacpp"), "c": ("sglang", "llamacpp")}
 
 
@@ -105,7 +105,14 @@ async def simulated(folder: Path) -> AsyncIterator[Fleet]:
             },
             habits=[
                 Habit("ordinary users", words=20, answer_tokens=64, pause_s=1, users=8),
-                Habit("long prompts", words=4000, answer_tokens=32, pause_s=4, users=2),
+                Habit(
+                    "long prompts",
+                    words=4000,
+                    answer_tokens=32,
+                    pause_s=4,
+                    users=2,
+                    reports_one_in=5,
+                ),
                 Habit("oversized prompt", words=120_000, answer_tokens=32, pause_s=7, start_s=1),
                 Habit("greedy user", words=20, answer_tokens=64, pause_s=9, at_once=20, start_s=2),
             ],

@@ -5,13 +5,13 @@ import { empty, pill, prose, requestLink } from "./parts.js";
 
 export function timeline(events) {
   if (!events.length) return empty("Nothing has happened in this window.");
-  return h("ol.events", events.map(({ time_s, kind, subject, text, level, request_id }) => h(
+  return h("ol.events", events.map(({ time_s, kind, text, level, request_id }) => h(
     "li",
     h("time", clock(time_s)),
     h(
       "div",
-      pill(level === "warning" ? "warn" : "idle", kind), " ", h("b", subject),
-      h("small", prose(text), " ", request_id && requestLink(request_id, "Follow the request")),
+      pill(level === "warning" ? "warn" : "idle", kind), " ", prose(text), " ",
+      request_id && requestLink(request_id, "Follow the request"),
     ),
   )));
 }
