@@ -4,7 +4,7 @@ from alembic import op
 from sqlalchemy import Boolean, Column, Double, Text, false
 
 revision = "6"
-down_revision = "4"
+down_revision = "5"
 
 
 def upgrade() -> None:
