@@ -24,6 +24,7 @@ from backstay.runtime.demo_callers import Callers
 from backstay.runtime.demo_fleet import Fleet, Starter
 from backstay.runtime.logs import logging_as
 from backstay.runtime.supervisor import Supervisor
+from backstay.storage.state import StateFolder
 
 READY_S = 60.0
 
@@ -114,8 +115,8 @@ async def _serving(
             done, _ = await asyncio.wait([serving, ready], return_when=asyncio.FIRST_COMPLETED)
             await done.pop()
             callers = Callers(url, fleet.model, fleet.habits)
-            own = supervisor.config.admin
-            yield Demo(url, ports.reachable(own.listen), fleet, callers, own.token or "")
+            token = StateFolder(config.state).admin_token()
+            yield Demo(url, ports.reachable(supervisor.config.admin.listen), fleet, callers, token)
         finally:
             ready.cancel()
             supervisor.stop()
