@@ -11,7 +11,7 @@ from backstay.sim.settings import SimSettings
 from tests.support.browser import beside, chromium, tab
 from tests.support.serve import BACKSTAY, serve
 
-WINDOW = {"width": 1440, "height": 1000}
+WINDOW = {"width": 1440, "height": 1080}
 # Milliseconds from the start of navigation to the frame after the one that holds the verdict and
 # every replica.
 WATCH = """

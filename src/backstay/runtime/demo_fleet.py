@@ -21,6 +21,7 @@ from backstay.sim.settings import SimSettings
 
 MODEL = "demo"
 LOAD_S = 300.0
+TOKENS_PER_S = 400  # of a simulated replica: 8 slots, each with a token every 20 ms
 FIRST_KILL_S, DEAD_S, BETWEEN_KILLS_S = 6.0, 10.0, 10.0
 # The engines of each simulated zone, each on a node of its own.
 ZONES = {"a": ("vllm", "sglang"), "b": ("vllm", "llamacpp"), "c": ("sglang", "llamacpp")}
@@ -81,7 +82,8 @@ async def simulated(folder: Path) -> AsyncIterator[Fleet]:
                 server = SimServer(SimSettings(engine=engine, model=MODEL, slots=8))
                 zones[zone].append(await running.enter_async_context(server))
                 place = {"region": "eu", "zone": f"dc-{zone}", "node": f"gpu-{zone}{number}"}
-                replicas.append({"name": f"sim-{zone}{number}", "url": server.url, **place})
+                own = {"name": f"sim-{zone}{number}", "url": server.url, **place}
+                replicas.append(own | {"tokens_per_second": TOKENS_PER_S})
         yield Fleet(
             about="The six replicas are simulated: no model runs, and their answers are filler.",
             simulated=True,
@@ -89,8 +91,8 @@ async def simulated(folder: Path) -> AsyncIterator[Fleet]:
             config={
                 "replicas": replicas,
                 "slos": [
-                    {"name": "completion", "target": 0.999},
-                    {"name": "prompt", "kind": "first_token", "threshold": "2s", "target": 0.95},
+                    {"name": "answers", "target": 0.999, "over_quota": "apart"},
+                    {"name": "speed", "kind": "first_token", "threshold": "2s", "target": 0.95},
                 ],
                 "costs": {"gpu_hour": 2, "prices": [{"model": MODEL, "input": 1, "output": 4}]},
                 "limits": {

@@ -12,7 +12,7 @@ const CHARTS = [
   ["First token", TIME, ["first_token_p50_s", "p50", "info"], ["first_token_p99_s", "p99", "warn"]],
   ["Token gap", TIME, ["token_gap_p50_s", "p50", "info"], ["token_gap_p99_s", "p99", "warn"]],
   ["Output tokens/s", PLAIN, ["output_tokens_per_s", "", "info"]],
-  ["Requests/s", PLAIN, ["requests_per_s", "all", "info"], ["bad_per_s", "bad", "bad"]],
+  ["Requests/s", PLAIN, ["requests_per_s", "all", "info"], ["bad_per_s", "errors", "bad"]],
   ["Queue", PLAIN, ["queued", "", "info"]],
   ["Batch size", PLAIN, ["batch_size", "", "info"]],
   ["KV use", SHARE, ["kv_use", "", "info"]],
@@ -86,9 +86,9 @@ function draw() {
       };
     });
     const isFlat = !traces.some((trace) => trace.y.some(Boolean));
-    const axis = { fixedrange: true, zeroline: false, gridcolor: grid, nticks: 4 };
+    const axis = { fixedrange: true, zeroline: false, gridcolor: grid, nticks: 4, ticklabelstandoff: 4 };
     const layout = {
-      margin: { l: 48, r: 8, t: 8, b: 22 },
+      margin: { l: 52, r: 8, t: 8, b: 24 },
       paper_bgcolor: card,
       plot_bgcolor: card,
       font: { color: muted, size: 10, family: "system-ui, sans-serif" },

@@ -37,10 +37,11 @@ export function findingsOf(status, alerts) {
       add("warn", what, "for crashing engines", "`backstay quarantine` shows whose they are.");
     }
   }
-  for (const alert of alerts?.firing ?? []) {
-    if (alert.severity === "none") continue; // a heartbeat
-    const why = `${alert.name}, firing for ${since(alert.started_s)}`;
-    add(alert.severity === "page" ? "bad" : "warn", alert.summary, why, alert.action);
+  const firing = (alerts?.firing ?? []).filter((alert) => alert.severity !== "none"); // a heartbeat
+  for (const alike of Map.groupBy(firing, (alert) => `${alert.name} ${alert.objective}`).values()) {
+    const alert = alike.find((one) => one.severity === "page") ?? alike[0];
+    const what = `${alert.name} has fired for ${since(alert.started_s)}`;
+    add(alert.severity === "page" ? "bad" : "warn", what, alert.summary, alert.action);
   }
   for (const { model, verdict, sentence, action } of status.bottlenecks) {
     if (verdict === "fine" || verdict === "unknown") continue;

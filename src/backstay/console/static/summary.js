@@ -46,7 +46,11 @@ function answerOf({ ready, reason, gateway, totals }, whole) {
     const mend = "See Refusals below. `backstay top --outcome bad --window 5m` lists them.";
     return is(tone, "Not all", why, { tone, what: "Requests have failed", why, mend });
   }
-  if (whole?.eligible) return is("good", "Yes", `${plural(whole.good, "request")} answered ${LATELY}, and none failed.`);
+  if (whole?.eligible) {
+    const refused = whole.excluded.over_quota;
+    const apart = refused ? ` ${count(refused)} over their quota were refused.` : "";
+    return is("good", "Yes", `${plural(whole.good, "request")} answered ${LATELY}, and none failed.${apart}`);
+  }
   if (totals?.requests === 0) return is("info", "Ready", "No request has come yet. Point an OpenAI client at the gateway's /v1.");
   return is("info", "Ready", whole ? `No request has counted ${LATELY}.` : "Every model has a replica.");
 }

@@ -12,7 +12,7 @@ export function tiers({ survives, summary, warnings }) {
   return [
     h("p", ["node", "zone", "region"].map((kind) => [loss(kind), " "])),
     h("p", prose(summary)),
-    h("ul.list", warnings.map((warning) => h("li", h("small", prose(warning))))),
+    h("ul.list", warnings.map((warning) => h("li", h("small", prose(capital(warning)))))),
   ];
 }
 

@@ -15,19 +15,16 @@ export function verdicts({ bottlenecks }, model) {
 }
 
 export function sizes({ prompt_sizes: buckets, limits }) {
-  const first = buckets.findIndex((bucket) => bucket.requests);
-  if (first < 0) return empty("No prompt in this window.");
-  const used = buckets.slice(first, buckets.findLastIndex((bucket) => bucket.requests) + 1);
+  const used = buckets
+    .map((bucket, i) => ({ ...bucket, from: buckets[i - 1]?.at_most_tokens ?? 0 }))
+    .filter((bucket) => bucket.requests);
+  if (!used.length) return empty("No prompt in this window.");
   const most = Math.max(...used.map((bucket) => bucket.requests));
-  const highest = limits.length ? Math.max(...limits.map((limit) => limit.tokens)) : Infinity;
-  const rows = used.map(({ at_most_tokens: edge, requests }, i) => {
-    const from = buckets[first + i - 1]?.at_most_tokens ?? 0;
-    const label = edge == null ? `over ${count(from)}` : `up to ${count(edge)}`;
-    return [edge ?? Infinity, bar(from >= highest ? "warn" : "info", label, requests / most, count(requests))];
-  });
+  const rows = used.map(({ from, at_most_tokens: edge, requests }) =>
+    [edge, bar("info", `${count(from + 1)}–${count(edge)}`, requests / most, count(requests))]);
   for (const [tokens, same] of Map.groupBy(limits, (limit) => limit.tokens)) {
     const names = same.map((limit) => limit.name).join(", ");
-    rows.push([tokens, h("li.limit", h("span", `${names}: ${count(tokens)}`))]);
+    rows.push([tokens, h("li.limit", `Limit of ${count(tokens)}: ${names}`)]);
   }
   return h("ol.bars", rows.sort((a, b) => a[0] - b[0]).map(([, row]) => row));
 }
