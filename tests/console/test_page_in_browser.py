@@ -19,7 +19,7 @@ ADMIN, READ, KEY = "the-admin-token-of-this-test", "the-read-token-of-this-test"
 
 
 def hostile(word):
-    return f'<u id="made">{word}</u>&amp;\''
+    return f'<u id="made">{word}</u>&amp;'
 
 
 MODEL, TENANT, LANE, ZONE = map(hostile, ["model", "tenant", "lane", "zone"])

@@ -63,7 +63,7 @@ function colour(name) {
   return color;
 }
 
-function draw() {
+async function draw() {
   if ($("#plots").hidden) return;
   const { series, time_s } = latest;
   const tones = { info: colour("accent"), warn: colour("warn"), bad: colour("bad") };
@@ -71,7 +71,8 @@ function draw() {
   // A young gateway's few points get the whole width.
   const first = Math.max(0, time_s.findIndex((_, i) => Object.values(series).some((s) => s[i])));
   const x = time_s.slice(first).map((s) => new Date(s * 1000));
-  CHARTS.forEach(([, { scale, suffix }, ...lines], i) => {
+  for (const [i, [, { scale, suffix }, ...lines]] of CHARTS.entries()) {
+    await new Promise((resolve) => setTimeout(resolve)); // keys and clicks get their turn
     const traces = lines.map(([key, name, tone]) => {
       const y = (series[key] ?? []).slice(first).map((v) => (v == null ? null : v * scale));
       const isAlone = (at) => y[at - 1] == null && y[at + 1] == null;
@@ -100,5 +101,5 @@ function draw() {
     };
     const plot = $("#plots").children[i].lastChild;
     window.Plotly.react(plot, traces, layout, { displayModeBar: false, responsive: true });
-  });
+  }
 }
