@@ -62,7 +62,7 @@ def state_of(page, name):
 def test_a_failure_is_seen_and_its_resumed_request_is_followed(fleet, page):
     page.goto(f"{fleet.admin}/#token={ADMIN}")
     expect(page.locator("#served")).to_contain_text("No request has come yet")
-    expect(page.locator("#charts")).to_contain_text("No request in this window")
+    expect(page.locator("#charts")).to_contain_text("No request has ended")
     expect(page.locator("#broken .body")).to_have_text("Nothing.")
     assert ADMIN not in page.url
 

@@ -23,9 +23,9 @@ let loading;
 let latest;
 
 export function charts(data) {
-  const isEmpty = !["requests_per_s", "queued", "batch_size"].some((key) => data.series[key]?.some(Boolean));
+  const isEmpty = !data.series.requests_per_s.some(Boolean); // canaries alone move the others
   $("#plots").hidden = isEmpty;
-  if (isEmpty) return empty("No request in this window. The charts begin with the first one.");
+  if (isEmpty) return empty("No request has ended in this window. The charts begin with the first one.");
   if (!$("#plots").children.length) {
     $("#plots").append(...CHARTS.map(() => h("figure", h("figcaption.row"), h("div.plot"))));
   }
