@@ -165,3 +165,13 @@ def test_a_port_that_needs_a_token_asks_for_one_first(fleet, page):
     page.keyboard.press("Enter")
     expect(page.locator(".replica")).to_have_count(2)
     expect(page.locator("#access")).to_contain_text("Read only")
+
+
+def test_a_failed_drill_is_shown_with_its_losses(fleet, page):
+    run = {"time_s": 1, "name": hostile("drill"), "target": "staging", "passed": False}
+    run |= {"answers": 40, "answers_lost": 3, "detect_s": 1.5, "recover_s": None}
+    page.route("**/api/drills?*", lambda route: route.fulfill(json=[run]))
+    page.goto(fleet.admin)
+    expect(page.locator("#drills .pill")).to_have_text("failed")
+    expect(page.locator("#drills")).to_contain_text("3 of 40 answers lost. To detect: 1.5 s")
+    expect(page.locator("#tiers")).to_contain_text("Zone loss")
