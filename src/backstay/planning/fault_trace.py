@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from backstay.records.problem import Problem
 from backstay.tables.lines import file_name, read_lines
+from backstay.tables.numbers import Numbers
 from backstay.tables.rows import read_rows
 
 MAX_EVENTS = 200_000
@@ -30,6 +31,7 @@ class FaultTrace(Struct, frozen=True):
     nodes: int  # with those that never failed
     faults: int
     duration_s: float
+    repair_s: float = 0.0  # of all faults, added up
 
 
 class TraceSummary(Struct):
@@ -38,7 +40,8 @@ class TraceSummary(Struct):
     faults: int
     duration_s: float
     faults_per_node_year: float
-    node_time_lost: float
+    node_time_lost: float  # faults times their mean repair, as studies report it
+    node_time_down: float  # with a node's overlapping faults counted once, as in a replay
 
 
 class _Event(NamedTuple):
@@ -62,15 +65,23 @@ def read_fault_trace(path: Path, nodes: int | None = None) -> FaultTrace:
     if nodes is not None and nodes < len(down):
         raise Problem(f"--trace-nodes: {name} names {len(down)} nodes; write at least that many")
     faults = sum(event.step > 0 for event in events)
-    return FaultTrace(down, nodes or len(down), faults, events[-1].time_s)
+    duration_s = events[-1].time_s
+    repair_s = math.fsum(event.step * (duration_s - event.time_s) for event in events)
+    return FaultTrace(down, nodes or len(down), faults, duration_s, repair_s)
 
 
 def summarise(trace: FaultTrace) -> TraceSummary:
     node_s = trace.nodes * trace.duration_s
-    lost_s = sum(until_s - from_s for own in trace.down for from_s, until_s in own)
+    down_s = sum(until_s - from_s for own in trace.down for from_s, until_s in own)
     per_year = trace.faults / node_s * 365 * _DAY_S
     return TraceSummary(
-        trace.nodes, len(trace.down), trace.faults, trace.duration_s, per_year, lost_s / node_s
+        trace.nodes,
+        len(trace.down),
+        trace.faults,
+        trace.duration_s,
+        per_year,
+        trace.repair_s / node_s,
+        down_s / node_s,
     )
 
 
@@ -111,14 +122,19 @@ def _array_events(path: Path) -> Iterator[_Event]:
         raise Problem(f"{name}:{error.lineno}: {cause}; mend it") from None
     except RecursionError:
         raise Problem(f"{name}: values nest too deep; give a list of events") from None
+    numbers = Numbers(".")
     for number, item in enumerate(items, 1):
         where = f"{name}: event {number}"
         fields = item if isinstance(item, dict) else {}
-        node, days, kind = (fields.get(column) for column in _LAYOUTS["events"])
+        node, cell, kind = (fields.get(column) for column in _LAYOUTS["events"])
         if not isinstance(node, str | float) or node == "":
             raise Problem(f"{where}: there is no node_id; give each event its node's name")
-        if not (isinstance(days, float) and 0 <= days <= _MOST_DAYS):
-            raise Problem(f"{where}: event_time is not a number in range; {_DAYS}")
+        try:
+            days = numbers.read(cell)
+        except ValueError as error:
+            raise Problem(f"{where}: event_time {error}") from None
+        if not 0 <= days <= _MOST_DAYS:
+            raise Problem(f"{where}: event_time is out of range; {_DAYS}")
         if (step := _STEPS.get(str(kind).strip().casefold())) is None:
             raise Problem(f"{where}: event_type is not known; write one of {', '.join(_STEPS)}")
         yield _Event(days * _DAY_S, step, str(node).strip(), where)
