@@ -12,6 +12,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlencode
 
 import httpx
 
@@ -23,6 +24,7 @@ from backstay.runtime.demo_callers import Callers
 from backstay.runtime.demo_fleet import Fleet, Starter
 from backstay.runtime.logs import logging_as
 from backstay.runtime.supervisor import Supervisor
+from backstay.storage.state import StateFolder
 
 READY_S = 60.0
 
@@ -33,6 +35,12 @@ class Demo:
     admin: Address
     fleet: Fleet
     callers: Callers
+    token: str  # the admin token, which ends with the demo
+
+    @property
+    def console(self) -> str:
+        """A browser keeps the fragment to itself, so the token is in no request line."""
+        return f"http://{self.admin}/#{urlencode({'token': self.token})}"
 
     @property
     def curl(self) -> str:
@@ -107,7 +115,8 @@ async def _serving(
             done, _ = await asyncio.wait([serving, ready], return_when=asyncio.FIRST_COMPLETED)
             await done.pop()
             callers = Callers(url, fleet.model, fleet.habits)
-            yield Demo(url, ports.reachable(supervisor.config.admin.listen), fleet, callers)
+            token = StateFolder(config.state).admin_token()
+            yield Demo(url, ports.reachable(supervisor.config.admin.listen), fleet, callers, token)
         finally:
             ready.cancel()
             supervisor.stop()
