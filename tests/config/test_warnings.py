@@ -75,3 +75,9 @@ def test_the_examples_have_no_weak_setting(name, monkeypatch):
     monkeypatch.setenv("CHAT_KEY", KEY + "1")
     monkeypatch.setenv("BATCH_KEY", KEY + "2")
     assert weak_settings(*load_file(EXAMPLES / name)) == []
+
+
+def test_a_read_token_that_is_short_or_is_the_admin_token_is_warned_of(load):
+    warnings = "\n".join(weak_settings(load(TWO + "admin: {token: abc, read_token: abc}")))
+    assert "admin.read_token: it is the admin token" in warnings
+    assert "admin.read_token: under" in warnings

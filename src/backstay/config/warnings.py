@@ -70,6 +70,10 @@ def _secrets(config: Config, written: Collection[Place]) -> Iterator[str]:
     plain = {place: key for place, key in keys.items() if not key.startswith("sha256:")}
     if token:
         plain["admin", "token"] = token
+    if read_token := config.admin.read_token:
+        plain["admin", "read_token"] = read_token
+        if read_token == token:
+            yield "admin.read_token: it is the admin token, and so can change things; make another"
     if short := [dotted(place) for place, key in plain.items() if len(key) < MIN_KEY_LENGTH]:
         yield (
             f"{_some(short)}: under {MIN_KEY_LENGTH} characters, and so open to guessing; "
