@@ -22,14 +22,14 @@ def inject(gateway, *order):
     return gateway.status()
 
 
-async def drill(gateway, name):
+async def drill(gateway, name, url=None):
     async def status():
         return gateway.status()
 
     async def order(own):
         return inject(gateway, own.mark, own.lasts_s, own.fault, own.replicas)
 
-    url = f"http://127.0.0.1:{gateway.port.number}"
+    url = url or f"http://127.0.0.1:{gateway.port.number}"
     return await run_on_staging(name, Staging(url, "", status, order), 10)
 
 
@@ -109,8 +109,19 @@ def test_only_the_running_drills_secret_marks_a_request():
         shown = inject(gateway, MARK, 600).drill.id
         for mark in ("true", shown, MARK):
             await gateway.chat(headers={"x-backstay-drill": mark})
+        assert gateway.status().drill.requests == 1
         inject(gateway, MARK, 0)
         await gateway.chat(headers={"x-backstay-drill": MARK})
         assert [record.drill for record in gateway.records] == [False, False, False, True, False]
+
+    run(scenario)
+
+
+def test_a_drill_whose_requests_miss_the_gateway_injects_nothing_and_fails():
+    async def scenario(lab):
+        gateway = await start(lab, **ALLOWED)
+        result = await drill(gateway, "zone-loss", (await lab.sim()).url)
+        assert (result.passed, result.summary) == (False, "no fault was injected")
+        assert "no request reached" in result.failures[0]
 
     run(scenario)

@@ -138,3 +138,8 @@ class _Run:
             raise Unfit(f"a request failed before any fault ({cause}); check the URL and the key")
         self.callers.begin(routes, self._load or _PER_SECOND, ANSWER_TOKENS)
         await asyncio.sleep(_WARM_S)
+        # Callers who go elsewhere would feel no fault, and every drill would pass.
+        if not ((drill := (await self._target.status()).drill) and drill.requests):
+            raise Unfit(
+                "no request reached the admin port's gateway; give --staging that gateway's URL"
+            )

@@ -72,6 +72,8 @@ class Injections:
 
     def _note(self, record: RequestRecord) -> None:
         self._record(record)
+        if record.drill and self.running:
+            self.running.requests += 1
         if record.outcome not in ("good", "bad") or record.reason in OVER_QUOTA:
             return
         self._eligible += 1

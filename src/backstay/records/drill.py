@@ -47,3 +47,4 @@ class RunningDrill(Struct):
     replicas: list[str]
     until_s: float  # Unix time
     stopped: str = ""  # why its fault was lifted early
+    requests: int = 0  # that ended with its mark, since its last order
