@@ -4,6 +4,7 @@ from itertools import combinations_with_replacement
 
 import pytest
 
+from backstay.drills.domains import losable
 from backstay.planning.cautions import cautions
 from backstay.planning.layout import layout_of
 from backstay.records.problem import Problem
@@ -69,6 +70,12 @@ def test_an_unlabelled_replica_is_lost_with_whatever_may_hold_it():
     assert plan(config_of("/a/1", "/b/2"), 100).tier == "zone"
     assert plan(config_of("//", "//"), 100).tier == "none"
     assert plan(config_of("//", replica("//", url="http://127.0.0.2")), 100).tier == "node"
+
+
+def test_a_node_is_not_two_because_one_of_its_replicas_lacks_a_zone():
+    config = config_of("eu/a/1", "eu//1", "us/b/2")
+    assert plan(config, 200).survives["node"] is False
+    assert ["r0", "r1"] in losable({r.label: r for r in config.replicas}, "node").values()
 
 
 def test_unknown_capacity_gives_a_verdict_only_where_it_could_not_matter():

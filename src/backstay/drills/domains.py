@@ -25,8 +25,7 @@ def losable(
     }
 
     def may_hold(domain: _Path, path: _Path) -> bool:
-        is_vaguer = all(own in (None, label) for own, label in zip(path, domain, strict=True))
-        return path == domain if kind == "node" else is_vaguer
+        return all(own in (None, label) for own, label in zip(path, domain, strict=True))
 
     domains = {
         str(Domain(kind, domain)): [name for name in paths if may_hold(domain, paths[name])]

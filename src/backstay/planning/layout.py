@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from itertools import product
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -108,11 +109,9 @@ def domains(members: Sequence[Member], kind: DomainKind) -> dict[Labels, list[Me
     own: defaultdict[Labels, list[Member]] = defaultdict(list)
     for member in members:
         own[(member.region, member.zone, member.node)[:depth]].append(member)
-    if kind == "node":
-        return dict(own)
     taken = {}
     for labels in own:
-        vaguer = [labels, (None, *labels[1:]), (*labels[:-1], None), (None,) * depth]
+        vaguer = product(*((label, None) for label in labels))
         taken[labels] = [m for other in dict.fromkeys(vaguer) for m in own.get(other, ())]
     return taken
 
