@@ -167,11 +167,18 @@ def test_a_port_that_needs_a_token_asks_for_one_first(fleet, page):
     expect(page.locator("#access")).to_contain_text("Read only")
 
 
-def test_a_failed_drill_is_shown_with_its_losses(fleet, page):
+def test_a_failed_drill_is_shown_with_its_losses_though_others_passed_since(fleet, page):
     run = {"time_s": 1, "name": hostile("drill"), "target": "staging", "passed": False}
     run |= {"answers": 40, "answers_lost": 3, "detect_s": 1.5, "recover_s": None}
-    page.route("**/api/drills?*", lambda route: route.fulfill(json=[run]))
+    later = [run | {"name": f"later-{i}", "passed": True} for i in range(7)]
+    mended = later[0] | {"passed": False}
+
+    def newest(route):
+        limit = int(httpx.URL(route.request.url).params["limit"])
+        route.fulfill(json=[*later, run, mended][:limit])
+
+    page.route("**/api/drills?*", newest)
     page.goto(fleet.admin)
-    expect(page.locator("#drills .pill")).to_have_text("failed")
+    expect(page.locator("#drills .pill")).to_have_text(["failed", *["passed"] * 4])
     expect(page.locator("#drills")).to_contain_text("3 of 40 answers lost. To detect: 1.5 s")
     expect(page.locator("#tiers")).to_contain_text("Zone loss")

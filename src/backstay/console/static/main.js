@@ -26,7 +26,7 @@ const feeds = {
   charts: new Feed("charts", 5, () => ({ window: $("#window").value, model: $("#model").value })),
   slo: new Feed("slo", 15),
   tiers: new Feed("tiers", 15),
-  drills: new Feed("drills", 30, () => ({ limit: 5 })),
+  drills: new Feed("drills", 30, () => ({ limit: 200 })),
   cost: new Feed("cost", 30),
   feedback: new Feed("feedback/reports", 10, () => ({ state: "waiting", limit: MOST_REPORTS + 1 })),
 };

@@ -3,6 +3,8 @@ import { h } from "./dom.js";
 import { capital, count, duration, since } from "./format.js";
 import { empty, pill, prose } from "./parts.js";
 
+const MOST_DRILLS = 5;
+
 export function tiers({ survives, summary, warnings }) {
   const loss = (kind) => {
     const known = survives?.[kind];
@@ -16,9 +18,14 @@ export function tiers({ survives, summary, warnings }) {
   ];
 }
 
+/** The latest run of each drill. Failures come first, and none is left out. */
 export function drills(runs) {
   if (!runs.length) return empty("None yet. ", h("code", "backstay drill"), " tries a failover before an outage does.");
-  return h("ul.list", runs.map((run) => h(
+  const latest = [...Map.groupBy(runs, (run) => `${run.target} ${run.name}`).values()]
+    .map(([newest]) => newest)
+    .sort((a, b) => a.passed - b.passed);
+  const shown = latest.filter((run, i) => i < MOST_DRILLS || !run.passed);
+  return h("ul.list", shown.map((run) => h(
     "li",
     h(
       "div.row",
