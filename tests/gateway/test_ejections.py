@@ -26,12 +26,13 @@ async def fleet(lab, count=3, sim=(), **config):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_p99_is_back_five_seconds_after_a_replica_slows_tenfold(stream):
-    healthy_s, after_s = with_a_slow_replica(1, stream=stream, seconds=8)
+    healthy_s, after_s = with_a_slow_replica(1, stream=stream, hedges=False, seconds=8)
     assert after_s < 1.5 * healthy_s
 
 
 def test_without_ejection_it_is_not():
-    healthy_s, after_s = with_a_slow_replica(1, ejects=False, seconds=8)
+    # Hedging is off in both, since it too takes some requests off a slow replica.
+    healthy_s, after_s = with_a_slow_replica(1, ejects=False, hedges=False, seconds=8)
     assert after_s > 5 * healthy_s
 
 

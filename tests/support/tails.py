@@ -38,12 +38,14 @@ async def durations(sent, after_s=0):
     return [reply.duration_s for at_s, reply in replies if at_s >= after_s]
 
 
-def with_a_slow_replica(seed, *, engine="vllm", stream=True, ejects=True, seconds=30):
+def with_a_slow_replica(seed, *, engine="vllm", stream=True, ejects=True, hedges=True, seconds=30):
     """The p99 of whole answers on three healthy replicas, and from 5 s after one slows tenfold."""
 
     async def scenario(lab):
         sims = [await lab.sim(engine=engine) for _ in range(3)]
-        gateway = await lab.gateway(*sims, ejection={"enabled": ejects})
+        gateway = await lab.gateway(
+            *sims, ejection={"enabled": ejects}, hedging={"enabled": hedges}
+        )
         healthy = await arrivals(lab, gateway, 12, seconds, stream=stream)
         slowed_s = lab.now()
         sims[0].set_fault("slow", factor=10)

@@ -136,13 +136,14 @@ def _run(
     from backstay.ledger.store import open_ledger
     from backstay.storage.state import StateFolder
 
-    logging.getLogger("backstay").setLevel(logging.ERROR)  # its warnings are the drill's own doing
     with contextlib.suppress(ValueError, OSError):  # both ends of every connection are here
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     results = []
     with contextlib.ExitStack() as stack:
-        ledger = None
+        log, ledger = logging.getLogger("backstay"), None
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)  # its warnings are the drill's own doing
         if state:
             try:
                 state.mkdir(mode=0o700, parents=True, exist_ok=True)

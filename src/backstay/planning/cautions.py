@@ -14,15 +14,12 @@ _DRILLS_READ = 200
 
 
 def last_failover_drill_s(connection: Connection) -> float | None:
-    """When one last passed."""
-    return max(
-        (
-            drill.time_s
-            for drill in drills.recent(connection, _DRILLS_READ)
-            if drill.passed and drill.name in _FAILOVERS
-        ),
-        default=None,
-    )
+    """When one last passed. None while any one's latest run on a target is a failure."""
+    found = [d for d in drills.recent(connection, _DRILLS_READ) if d.name in _FAILOVERS]
+    latest = {(drill.name, drill.target): drill for drill in reversed(found)}
+    if not all(drill.passed for drill in latest.values()):
+        return None
+    return max((drill.time_s for drill in found if drill.passed), default=None)
 
 
 def cautions(config: Config, layout: Layout, drilled_s: float | None, now: float) -> list[str]:
@@ -33,7 +30,7 @@ def cautions(config: Config, layout: Layout, drilled_s: float | None, now: float
             "run another in a second zone, and set planning.gateways"
         )
     if drilled_s is None:
-        found.append("no failover drill is known to have passed; run `backstay drill`")
+        found.append("no failover drill is known to pass, or one last failed; run `backstay drill`")
     elif now - drilled_s > config.planning.drill_within:
         days = (now - drilled_s) / 86400
         found.append(f"a failover drill last passed {days:.1f} days ago; run `backstay drill`")
