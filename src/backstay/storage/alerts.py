@@ -1,12 +1,12 @@
 """The file of firing and recent alerts. It is apart from the ledger, whose failure is an alert."""
 
-import os
 from pathlib import Path
 
 import msgspec
 
 from backstay.records.alert import Alert
 from backstay.records.problem import Problem
+from backstay.storage.files import write_whole
 
 NAME = "alerts.json"
 FORMAT = 1
@@ -42,15 +42,8 @@ def load(path: Path) -> list[Alert]:
 
 
 def store(path: Path, content: bytes) -> None:
-    """Whole or not at all, for the owner's eyes only."""
-    draft = path.with_name(f".{path.name}.new")
     try:
-        draft.unlink(missing_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_whole(path, content)
     except OSError as error:
         raise Problem(
             f"cannot write {path}: {error.strerror}; until it can be, a restart may repeat alerts"

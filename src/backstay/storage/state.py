@@ -13,6 +13,7 @@ import msgspec
 
 from backstay.records.advice import Advice
 from backstay.records.problem import Problem
+from backstay.storage.files import write_whole
 
 VERSION = 1
 SECRET_BYTES = 32
@@ -170,14 +171,7 @@ class StateFolder:
             return None
 
     def _write(self, name: str, content: bytes) -> None:
-        """Write whole or not at all, for the owner's eyes only."""
-        draft = self.path / f".{name}.new"
-        draft.unlink(missing_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
+        write_whole(self.path / name, content)
 
     def _damaged(self, name: str) -> Problem:
         return Problem(f"{self.path / name} is damaged; restore it, or delete it to get a new one")

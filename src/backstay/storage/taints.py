@@ -1,7 +1,6 @@
 """`tainted.json` in the state folder: the windows in which replicas may have answered wrongly."""
 
 import logging
-import os
 import threading
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from backstay.records.problem import Problem
 from backstay.records.taint import Taint
+from backstay.storage.files import write_whole
 
 NAME = "tainted.json"
 FORMAT = 1
@@ -93,7 +93,7 @@ class TaintWriter:
             self._changed.wait(RETRY_S if fault else None)
 
     def _store(self, own: _Taints) -> None:
-        path, draft = self._state / NAME, self._state / f".{NAME}.new"
+        path = self._state / NAME
         try:
             stored = read_taints(self._state)
         except _Damaged:
@@ -104,11 +104,7 @@ class TaintWriter:
         if taints == stored:
             return
         content = msgspec.json.encode(_File(FORMAT, msgspec.Raw(msgspec.json.encode(taints))))
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_whole(path, content + b"\n")
 
     def _ended(self, taint: Taint) -> Taint:
         """A gateway that crashed left it open, and nothing would ever close it."""
